@@ -1,0 +1,52 @@
+PYTHON ?= python3
+PROMPT ?= Explain in three sentences why the sky is blue.
+BIN := .venv/bin
+KERNELS := $(wildcard kernels/CMakeLists.txt kernels/*/*.h kernels/*/*.cpp)
+SOURCES := $(filter-out %.txt,$(KERNELS))
+
+# Writes the stubs of proto/ under the folder $(1).
+protoc = $(BIN)/python -m grpc_tools.protoc -Iproto \
+	--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy \
+	--plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
+	proto/draftwire/v1/*.proto
+
+.PHONY: run test check check-install format stubs install
+
+run: install
+	$(BIN)/draftwire generate --color "$(PROMPT)"
+
+test: install
+	$(BIN)/pytest
+
+check: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(SOURCES)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint proto
+	$(BIN)/buf format --diff --exit-code proto
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(call protoc,build/stubs)
+	diff -r -x __init__.py -x __pycache__ build/stubs/draftwire/v1 draftwire/v1
+
+# Installs the wheel, and the last commit by its git URL, and runs each outside the checkout.
+check-install: install
+	PYTHON=$(PYTHON) bash .ci/check-install
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(SOURCES)
+	$(BIN)/buf format --write proto
+
+stubs: install
+	$(call protoc,.)
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt $(KERNELS)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
