@@ -1,0 +1,45 @@
+// Attention over paged KV, for a packed batch of chains and trees.
+#pragma once
+
+#include <vector>
+
+namespace draftwire {
+
+constexpr int kPageSize = 16;
+
+// Where a batch's rows and their contexts lie; see Layout in draftwire/batch.py.
+struct Layout {
+  std::vector<int> row_starts;   // [sequences + 1]
+  std::vector<int> page_tables;  // [sequences, table_width]
+  std::vector<int> positions;    // [rows]
+  std::vector<int> tails;        // [rows, tail_width]
+  int table_width, tail_width;
+  int pages_needed = 0;  // one more than the highest page number
+
+  int sequences() const { return int(row_starts.size()) - 1; }
+  int rows() const { return int(positions.size()); }
+
+  // Sets pages_needed, and throws if any index would lead outside an array.
+  void validate();
+};
+
+// One layer's KV.
+struct Pages {
+  float* keys;    // [pages, kv_heads, head_dim, kPageSize]: a vector holds one element of many keys
+  float* values;  // [pages, kv_heads, kPageSize, head_dim]
+  int kv_heads, head_dim;
+};
+
+struct AttentionShape {
+  int heads;
+  float scale;
+  int window;  // how many positions a row sees, its own included; 0 for all
+};
+
+// Each row of `qkv` is its queries, keys and values. Stores the keys and values, then writes
+// out [rows, heads * head_dim]. Every sum runs in position order, so a node of a tree gets the
+// bits that it would get as the next token of a chain.
+void attend(const float* qkv, const Layout& layout, const Pages& pages, const AttentionShape& shape,
+            float* out);
+
+}  // namespace draftwire

@@ -1,0 +1,31 @@
+// The linear layer: bf16 or fp32 weights, fp32 arithmetic.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+namespace draftwire {
+
+enum class WeightType { kBFloat16, kFloat32 };
+
+class Linear {
+ public:
+  // Copies `weight` [outputs, inputs] and `bias` [outputs], which may be null.
+  Linear(const void* weight, WeightType type, const float* bias, int outputs, int inputs);
+
+  // out [rows, outputs] = x [rows, inputs] times the weights, added to `out` if `accumulate`.
+  // Each output is one sum in input order, so a row's bits do not depend on the other rows.
+  void apply(const float* x, int rows, float* out, bool accumulate = false) const;
+
+  // Writes one row of the weights, which lets a tied embedding share them.
+  void read_row(int output, float* out) const;
+
+  const int outputs, inputs;
+
+ private:
+  const WeightType type_;
+  std::shared_ptr<void> panels_;
+  std::vector<float> bias_;
+};
+
+}  // namespace draftwire

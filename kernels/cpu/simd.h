@@ -1,0 +1,77 @@
+// The vector type of the instruction set being compiled for. No other file names an instruction
+// set.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace draftwire {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+// a * b + c. The build forbids the compiler to fuse on its own, since it would do so in some
+// tile shapes and not in others, and a row's bits would then depend on its neighbours.
+inline Vec multiply_add(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// Tells the core that this thread is spinning.
+inline void relax() {
+#if defined(__x86_64__)
+  _mm_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+inline Vec broadcast(float x) { return x - Vec{}; }
+
+// Lanes past `count` are zero.
+inline Vec load(const float* from, int count = kLanes) {
+  Vec v{};
+  std::memcpy(&v, from, count * sizeof(float));
+  return v;
+}
+
+inline void store(float* to, Vec v, int count = kLanes) {
+  std::memcpy(to, &v, count * sizeof(float));
+}
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// Calls f with `n` as a compile-time constant, for 1 <= n <= Most.
+template <int Most, class F>
+inline void with_constant(int n, F f) {
+  if (n == Most)
+    f(std::integral_constant<int, Most>{});
+  else if constexpr (Most > 1)
+    with_constant<Most - 1>(n, f);
+}
+
+}  // namespace draftwire
