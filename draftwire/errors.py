@@ -1,0 +1,30 @@
+"""The failures that have a cause worth telling a user, in one line."""
+
+import grpc
+
+
+class DraftwireError(Exception):
+    """The base of all our errors."""
+
+
+class RequestError(DraftwireError):
+    """A request was refused or failed. `code` is its gRPC status."""
+
+    def __init__(
+        self, message: str, code: grpc.StatusCode = grpc.StatusCode.INVALID_ARGUMENT
+    ) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class StartupError(DraftwireError):
+    """A service cannot run with the options it was given."""
+
+
+class ProtocolError(DraftwireError):
+    """The other end of the Speculate stream broke its rules."""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

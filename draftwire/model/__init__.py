@@ -1,0 +1,1 @@
+"""Loads a transformers model onto our kernels, and runs it over paged KV."""

@@ -1,0 +1,100 @@
+"""Finds a model by hub name or folder, and refuses one that we cannot run exactly."""
+
+import hashlib
+import io
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+from huggingface_hub.utils.tqdm import tqdm
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from draftwire.errors import DraftwireError, StartupError, first_line
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+# The other kinds change with the longest sequence in the batch.
+STATIC_ROPE = ("default", "linear", "llama3", "yarn")
+
+
+class Checkpoint:
+    """A model's configuration and tokenizer. Its weights are fetched only when asked for."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name, self._revision = name, revision
+        with self.reading():
+            folder = self._fetch(["*.json", "*.jinja", "merges.txt", "tokenizer.model"])
+            if not (folder / "config.json").is_file():
+                raise self.refusal("it has no config.json")
+            self.config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            self._check_config()
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            has_own = (folder / "generation_config.json").is_file()
+            ends = (
+                GenerationConfig.from_pretrained(folder) if has_own else self.config
+            ).eos_token_id
+        self.eos_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
+        pairs = json.dumps(sorted(self.tokenizer.get_vocab().items()), separators=(",", ":"))
+        self.tokenizer_fingerprint = hashlib.sha256(pairs.encode()).hexdigest()
+
+    def weight_files(self, progress: Callable[[str], None]) -> list[Path]:
+        class Download(tqdm):
+            """Reports through `progress`, and draws nothing."""
+
+            def __init__(self, *args: Any, **kwargs: Any) -> None:
+                kwargs |= {"file": io.StringIO(), "disable": False}
+                super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]  # tqdm has no types
+
+            def display(self, *_: Any, **__: Any) -> None:
+                if self.unit == "B" and self.n:
+                    progress(f"downloading, {self.n / 1e9:.1f} of {self.total / 1e9:.1f} GB")
+
+        folder = self._fetch(["model*.safetensors"], Download)
+        index = folder / "model.safetensors.index.json"
+        if (folder / "model.safetensors").is_file():
+            return [folder / "model.safetensors"]
+        if not index.is_file():
+            raise self.refusal("it has no safetensors weights")
+        return [
+            folder / name for name in set(json.loads(index.read_bytes())["weight_map"].values())
+        ]
+
+    def refusal(self, reason: str) -> StartupError:
+        return StartupError(f"cannot load {self.name}: {reason}")
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Names the model in any failure: its readers raise errors of many unrelated types."""
+        try:
+            yield
+        except DraftwireError:
+            raise
+        except (HFValidationError, RepositoryNotFoundError) as error:
+            raise self.refusal(
+                "no such folder, and no such model open to you on the hub"
+            ) from error
+        except Exception as error:
+            raise self.refusal(first_line(error)) from error
+
+    def _fetch(self, patterns: list[str], bar: type[tqdm] | None = None) -> Path:
+        if Path(self.name).is_dir():
+            return Path(self.name)
+        return Path(
+            snapshot_download(
+                self.name, revision=self._revision, allow_patterns=patterns, tqdm_class=bar
+            )
+        )
+
+    def _check_config(self) -> None:
+        config = self.config
+        if config.model_type not in FAMILIES:
+            raise self.refusal(f"its type is {config.model_type}, not one of {', '.join(FAMILIES)}")
+        if getattr(config, "quantization_config", None):
+            raise self.refusal("it is quantised")
+        if config.hidden_act != "silu":
+            raise self.refusal(f"its activation is {config.hidden_act}, not silu")
+        if (kind := config.rope_parameters["rope_type"]) not in STATIC_ROPE:
+            raise self.refusal(f"its {kind} RoPE would make an answer depend on the batch")

@@ -1,0 +1,1 @@
+"""The one place that converts between our dataclasses and protobuf messages."""

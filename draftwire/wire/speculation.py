@@ -1,0 +1,129 @@
+"""The messages of SpeculationService."""
+
+from collections.abc import Iterable
+
+from draftwire.errors import ProtocolError
+from draftwire.speculation import (
+    Close,
+    Decline,
+    Draft,
+    DrafterEvent,
+    Hello,
+    Open,
+    Ready,
+    Verdict,
+    VerifierEvent,
+    Welcome,
+)
+from draftwire.tree import Proposal, Tree
+from draftwire.v1 import speculation_pb2 as pb
+from draftwire.wire.generation import decode_sampling, encode_sampling
+
+
+def encode_hello(hello: Hello) -> pb.SpeculateRequest:
+    return pb.SpeculateRequest(hello=pb.Hello(**vars(hello)))
+
+
+def decode_hello(message: pb.SpeculateRequest) -> Hello:
+    if not message.HasField("hello"):
+        raise ProtocolError("the first message must be a hello")
+    hello = message.hello
+    return Hello(
+        hello.tokenizer_fingerprint,
+        hello.max_context,
+        hello.max_sequences,
+        hello.max_nodes,
+        hello.protocol_version,
+    )
+
+
+def encode_welcome(welcome: Welcome) -> pb.SpeculateResponse:
+    return pb.SpeculateResponse(welcome=pb.Welcome(**vars(welcome)))
+
+
+def decode_welcome(message: pb.SpeculateResponse) -> Welcome:
+    welcome = message.welcome
+    return Welcome(
+        welcome.model, welcome.vocab_size, welcome.max_nodes, welcome.max_proposal_tokens
+    )
+
+
+def encode_verifier_events(events: Iterable[VerifierEvent]) -> pb.SpeculateResponse:
+    batch = pb.SpeculateResponse()
+    for event in events:
+        message = batch.events.add(sequence_id=event.sequence_id)
+        match event:
+            case Open(_, tokens, prompt_length, sampling):
+                settings = encode_sampling(sampling)
+                message.open.CopyFrom(
+                    pb.Open(tokens=tokens, prompt_length=prompt_length, sampling=settings)
+                )
+            case Verdict(_, step, path, tokens, node_budget):
+                message.verdict.CopyFrom(
+                    pb.Verdict(step=step, path=path, tokens=tokens, node_budget=node_budget)
+                )
+            case Close():
+                message.close.SetInParent()
+    return batch
+
+
+def decode_verifier_events(batch: pb.SpeculateResponse) -> list[VerifierEvent]:
+    return [_decode_verifier_event(message) for message in batch.events]
+
+
+def _decode_verifier_event(message: pb.VerifierEvent) -> VerifierEvent:
+    match message.WhichOneof("event"):
+        case "open":
+            opened = message.open
+            sampling = decode_sampling(opened.sampling)
+            return Open(message.sequence_id, tuple(opened.tokens), opened.prompt_length, sampling)
+        case "verdict":
+            verdict = message.verdict
+            path, tokens = tuple(verdict.path), tuple(verdict.tokens)
+            return Verdict(message.sequence_id, verdict.step, path, tokens, verdict.node_budget)
+        case "close":
+            return Close(message.sequence_id)
+    raise ProtocolError("the verifier sent an event of an unknown kind")
+
+
+def encode_drafter_events(events: Iterable[DrafterEvent]) -> pb.SpeculateRequest:
+    batch = pb.SpeculateRequest()
+    for event in events:
+        message = batch.events.add(sequence_id=event.sequence_id)
+        match event:
+            case Ready():
+                message.ready.SetInParent()
+            case Decline():
+                message.decline.SetInParent()
+            case Draft(_, step, tree):
+                message.tree.CopyFrom(
+                    pb.Tree(
+                        step=step,
+                        parents=tree.parents,
+                        tokens=tree.tokens,
+                        scores=tree.scores,
+                        proposals=[pb.Proposal(**vars(each)) for each in tree.proposals],
+                    )
+                )
+    return batch
+
+
+def decode_drafter_events(batch: pb.SpeculateRequest) -> list[DrafterEvent]:
+    return [_decode_drafter_event(message) for message in batch.events]
+
+
+def _decode_drafter_event(message: pb.DrafterEvent) -> DrafterEvent:
+    match message.WhichOneof("event"):
+        case "ready":
+            return Ready(message.sequence_id)
+        case "decline":
+            return Decline(message.sequence_id)
+        case "tree":
+            sent = message.tree
+            proposals = tuple(
+                Proposal(each.parent, tuple(each.tokens), tuple(each.draft_probs), each.chosen)
+                for each in sent.proposals
+            )
+            tree = Tree(tuple(sent.parents), tuple(sent.tokens), tuple(sent.scores), proposals)
+            return Draft(message.sequence_id, sent.step, tree)
+    raise ProtocolError("the drafter sent an event of an unknown kind")
