@@ -1,0 +1,106 @@
+"""The verifier's two gRPC services. Both listen before the model has loaded."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import TYPE_CHECKING
+
+import grpc
+
+from draftwire.errors import ProtocolError, RequestError
+from draftwire.service import sender_to
+from draftwire.speculation import PROTOCOL_VERSION, Hello, VerifierEvent, Welcome
+from draftwire.tree import MAX_NODES, MAX_PROPOSAL_TOKENS
+from draftwire.v1.generation_pb2 import GenerateRequest, GenerateResponse
+from draftwire.v1.generation_pb2_grpc import GenerationServiceServicer
+from draftwire.v1.speculation_pb2 import SpeculateRequest, SpeculateResponse
+from draftwire.v1.speculation_pb2_grpc import SpeculationServiceServicer
+from draftwire.wire import speculation as wire
+from draftwire.wire.generation import decode_request, encode_chunk
+from verifier_svc.drafters import Dismissal, Link
+
+if TYPE_CHECKING:
+    from verifier_svc.verifier import Verifier
+
+log = logging.getLogger(__name__)
+
+
+class GenerationFront(GenerationServiceServicer):
+    def __init__(self, loaded: "asyncio.Future[Verifier]") -> None:
+        self._loaded = loaded
+
+    async def Generate(
+        self,
+        request: GenerateRequest,
+        context: grpc.aio.ServicerContext[GenerateRequest, GenerateResponse],
+    ) -> AsyncIterator[GenerateResponse]:
+        if not self._loaded.done():
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the model is still loading")
+        try:
+            async with aclosing(self._loaded.result().generate(decode_request(request))) as chunks:
+                async for chunk in chunks:
+                    yield encode_chunk(chunk)
+        except RequestError as error:
+            await context.abort(error.code, str(error))
+
+
+class SpeculationFront(SpeculationServiceServicer):
+    def __init__(self, loaded: "asyncio.Future[Verifier]") -> None:
+        self._loaded = loaded
+
+    async def Speculate(
+        self,
+        request_iterator: AsyncIterator[SpeculateRequest],
+        context: grpc.aio.ServicerContext[SpeculateRequest, SpeculateResponse],
+    ) -> AsyncIterator[SpeculateResponse]:
+        messages = aiter(request_iterator)
+        try:
+            hello = wire.decode_hello(await anext(messages, SpeculateRequest()))
+        except ProtocolError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        verifier = await asyncio.shield(self._loaded)
+        target, pool = verifier.engine.target, verifier.engine.drafters
+        name = target.checkpoint.name
+        if reason := _mismatch(hello, name, target.checkpoint.tokenizer_fingerprint):
+            log.warning("refused drafter %s: %s", context.peer(), reason)
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, reason)
+
+        outbox: asyncio.Queue[list[VerifierEvent] | Dismissal] = asyncio.Queue()
+        link = Link(context.peer(), hello, sender_to(outbox))
+        verifier.thread.call(pool.attach, link)
+        reader = asyncio.create_task(_read(messages, verifier, link))
+        try:
+            welcome = Welcome(name, target.vocab_size, MAX_NODES, MAX_PROPOSAL_TOKENS)
+            yield wire.encode_welcome(welcome)
+            while not isinstance(news := await outbox.get(), Dismissal):
+                yield wire.encode_verifier_events(news)
+            context.set_code(news.code)
+            context.set_details(news.reason)
+        finally:
+            reader.cancel()
+            verifier.thread.call(pool.detach, link)
+
+
+async def _read(
+    messages: AsyncIterator[SpeculateRequest], verifier: "Verifier", link: Link
+) -> None:
+    pool = verifier.engine.drafters
+    try:
+        async for message in messages:
+            verifier.thread.call(pool.receive, link, wire.decode_drafter_events(message))
+    except ProtocolError as error:
+        dismissal = Dismissal(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        verifier.thread.call(pool.detach, link, dismissal)
+    else:
+        link.send(Dismissal(grpc.StatusCode.OK, ""))
+
+
+def _mismatch(hello: Hello, model: str, fingerprint: str) -> str | None:
+    if hello.protocol_version != PROTOCOL_VERSION:
+        return f"the drafter speaks protocol {hello.protocol_version}, not {PROTOCOL_VERSION}"
+    if hello.tokenizer_fingerprint != fingerprint:
+        return f"the draft model's tokenizer differs from that of the target, {model}"
+    if not hello.max_nodes:
+        return "the drafter's hello allows no nodes"
+    return None

@@ -1,0 +1,49 @@
+"""Starts the verifier: ports first, so that a busy one fails at once, and then the model."""
+
+import asyncio
+import logging
+from random import Random, SystemRandom
+from typing import TYPE_CHECKING
+
+from draftwire.service import Listener, ModelThread, Report, Status
+from draftwire.v1.generation_pb2_grpc import add_GenerationServiceServicer_to_server
+from draftwire.v1.speculation_pb2_grpc import add_SpeculationServiceServicer_to_server
+from verifier_svc.grpc_fronts import GenerationFront, SpeculationFront
+from verifier_svc.settings import VerifierSettings
+
+if TYPE_CHECKING:
+    from verifier_svc.verifier import Verifier
+
+log = logging.getLogger(__name__)
+
+
+async def serve(settings: VerifierSettings, report: Report, random: Random | None = None) -> None:
+    """Serves until cancelled. `random` gives unseeded requests their randomness."""
+    loaded: asyncio.Future[Verifier] = asyncio.get_running_loop().create_future()
+    clients = Listener("draftwire.v1.GenerationService")
+    drafters = Listener("draftwire.v1.SpeculationService", max_message_bytes=64 << 20)
+    add_GenerationServiceServicer_to_server(GenerationFront(loaded), clients.server)
+    add_SpeculationServiceServicer_to_server(SpeculationFront(loaded), drafters.server)
+    thread = ModelThread()
+
+    def load() -> "Verifier":
+        # These import torch and transformers, which takes seconds.
+        from draftwire.model.runner import ModelRunner
+        from verifier_svc.engine import Engine
+        from verifier_svc.verifier import Verifier
+
+        target = ModelRunner(settings.model, lambda text: report(Status(text)))
+        return Verifier(Engine(target, settings, random or SystemRandom()), thread)
+
+    async with (
+        clients.listening(settings.host, settings.port, "--port") as address,
+        drafters.listening(settings.host, settings.draft_port, "--draft-port") as draft_address,
+    ):
+        report(Status("starting", addresses={"--port": address, "--draft-port": draft_address}))
+        log.info("loading %s", settings.model.name)
+        loaded.set_result(await thread.load(load))
+        await clients.set_serving()
+        await drafters.set_serving()
+        log.info("serving clients on %s and drafters on %s", address, draft_address)
+        report(Status("ready", ready=True))
+        await thread.run(loaded.result().engine.turn)
