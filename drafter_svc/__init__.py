@@ -1,0 +1,1 @@
+"""The drafter service: guesses token trees for a verifier."""

@@ -1,0 +1,63 @@
+"""The interface that every drafting method implements."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from draftwire.sampling import Sampling
+from draftwire.speculation import Welcome
+from draftwire.tree import Tree
+
+
+@dataclass(eq=False)
+class Sequence:
+    """The drafter's copy of a sequence. The engine keeps it current, and methods only read it."""
+
+    tokens: list[int]  # committed; the last is the root of the next tree
+    prompt_length: int
+    sampling: Sampling
+    random: np.random.Generator  # for the draws of rejection sampling
+    target: Welcome
+    step: int = 0
+    budget: int = 0  # above 0 while a tree is due
+    tree: Tree = field(default_factory=Tree)  # the last one sent, until its verdict
+    ready: bool = False
+
+
+class Drafter(ABC):
+    """A drafting method. It runs on the model thread, and knows nothing of the stream."""
+
+    tokenizer_fingerprint: str
+    max_context: int  # the most tokens that a sequence and its tree may hold together
+
+    @abstractmethod
+    def open(self, sequence: Sequence) -> None:
+        """Takes a sequence on, without yet doing any work for it."""
+
+    @abstractmethod
+    def reserve(self, sequence: Sequence) -> bool:
+        """Makes room for a sequence's tokens, and for any tree within its budget.
+
+        It precedes `catch_up` and `draft`. After False, the sequence is closed and declined.
+        """
+
+    @abstractmethod
+    def catch_up(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Does a short piece of work on new sequences, and returns those ready to draft."""
+
+    @abstractmethod
+    def draft(self, sequences: list[Sequence]) -> list[Tree]:
+        """One tree for each sequence, within its budget.
+
+        Unless the sampling is repeatable, whether a node exists must not depend on its own
+        token or on anything drawn after it. TreeBuilder sees to that.
+        """
+
+    @abstractmethod
+    def rollback(self, sequence: Sequence, path: tuple[int, ...]) -> None:
+        """Keeps the accepted nodes of the last tree, and forgets its others."""
+
+    @abstractmethod
+    def close(self, sequence: Sequence) -> None:
+        """Frees all that is held for a sequence."""

@@ -1,0 +1,88 @@
+"""Drafts with a smaller language model that shares the target's tokenizer."""
+
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from drafter_svc.drafter import Drafter, Sequence
+from drafter_svc.growth import Node, TreeBuilder
+from drafter_svc.guessing import guess
+from drafter_svc.settings import TreeLimits
+from draftwire.batch import Span
+from draftwire.model.runner import ModelRunner
+from draftwire.pages import PageTable
+from draftwire.tree import ROOT, Tree
+
+
+@dataclass
+class _State:
+    table: PageTable
+    sent: list[Node] = field(default_factory=list)  # the last tree's nodes
+    # The table's number for each node that the model has run. Leaves never are.
+    cached: dict[Node | None, int] = field(default_factory=dict)
+
+
+class ModelDrafter(Drafter):
+    def __init__(self, model: ModelRunner, limits: TreeLimits, prefill_chunk: int) -> None:
+        self.model, self._limits, self._prefill_chunk = model, limits, prefill_chunk
+        self.tokenizer_fingerprint = model.checkpoint.tokenizer_fingerprint
+        self.max_context = model.max_context
+        self._states: dict[Sequence, _State] = {}
+
+    def open(self, sequence: Sequence) -> None:
+        self._states[sequence] = _State(PageTable(self.model.pool))
+
+    def reserve(self, sequence: Sequence) -> bool:
+        # A node that was run keeps its slot even if better ones then push it out of the tree.
+        levels = range(1, min(self._limits.max_depth, sequence.budget))
+        slots = sum(min(self._limits.max_children**d, sequence.budget - d) for d in levels)
+        return self._states[sequence].table.reserve(len(sequence.tokens) + slots)
+
+    def catch_up(self, sequences: list[Sequence]) -> list[Sequence]:
+        spans, caught_up, room = [], [], self._prefill_chunk
+        for sequence in sequences:
+            tokens = self._pending(sequence)[:-1]  # the root runs with the first tree
+            if len(tokens) <= room:
+                caught_up.append(sequence)
+            if chunk := tokens[:room]:
+                spans.append(self._states[sequence].table.extend(chunk, logit_rows=0))
+                room -= len(chunk)
+        if spans:
+            self.model.forward(spans)
+        return caught_up
+
+    def draft(self, sequences: list[Sequence]) -> list[Tree]:
+        """Runs one pass for each level, over all the sequences that are still growing."""
+        builders = {each: TreeBuilder(self._limits, each.budget) for each in sequences}
+        levels = {each: [builder.root] for each, builder in builders.items()}
+        while levels:
+            logits = self.model.forward([self._span(*level) for level in levels.items()])
+            parents = [(each, node) for each, nodes in levels.items() for node in nodes]
+            guessed = guess(logits, [(each, node.depth) for each, node in parents])
+            for (each, node), guesses in zip(parents, guessed, strict=True):
+                builders[each].expand(node, guesses)
+            levels = {each: nodes for each in levels if (nodes := builders[each].next_level())}
+        for each, builder in builders.items():
+            self._states[each].sent = builder.nodes()
+        return [builder.tree() for builder in builders.values()]
+
+    def rollback(self, sequence: Sequence, path: tuple[int, ...]) -> None:
+        state = self._states[sequence]
+        accepted = takewhile(state.cached.__contains__, (state.sent[node] for node in path))
+        self.model.cache.move(state.table.keep([state.cached[node] for node in accepted]))
+        self._states[sequence] = _State(state.table)
+
+    def close(self, sequence: Sequence) -> None:
+        self._states.pop(sequence).table.release()
+
+    def _pending(self, sequence: Sequence) -> list[int]:
+        tokens = sequence.tokens[self._states[sequence].table.length :]
+        # The target's embedding table may be padded further than ours.
+        return [token if token < self.model.vocab_size else 0 for token in tokens]
+
+    def _span(self, sequence: Sequence, level: list[Node]) -> Span:
+        state = self._states[sequence]
+        if level[0].parent is None:
+            return state.table.extend(self._pending(sequence), logit_rows=1)
+        nodes = [(state.cached.get(node.parent, ROOT), node.token) for node in level]
+        state.cached |= {node: number for number, node in enumerate(level, len(state.cached))}
+        return state.table.extend((), nodes, logit_rows=len(level))
