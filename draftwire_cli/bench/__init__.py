@@ -1,0 +1,1 @@
+"""`draftwire bench`: speed and acceptance length on a file of prompts."""

@@ -1,0 +1,84 @@
+"""Reads a JSON Lines file of prompts."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from draftwire import DraftwireError, Message
+
+# Spec-Bench reports these eight categories as one group.
+MT_BENCH = {
+    "writing",
+    "roleplay",
+    "reasoning",
+    "math",
+    "coding",
+    "extraction",
+    "stem",
+    "humanities",
+}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    content: str | list[Message]
+    group: str
+    line: int
+
+
+def read_prompts(path: Path, *, raw: bool) -> list[Prompt]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise DraftwireError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise DraftwireError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    prompts = []
+    # Not splitlines, which also splits at characters that JSON strings may hold.
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+            content = _content(record, raw=raw)
+            json.dumps(record, ensure_ascii=False).encode()  # refuses half of a surrogate pair
+        except json.JSONDecodeError as error:
+            fault = f"not JSON at column {error.colno} ({error.msg})"
+            raise DraftwireError(f"{path}, line {number}: {fault}") from None
+        except ValueError as error:
+            raise DraftwireError(f"{path}, line {number}: {error}") from None
+        category = str(record.get("category", ""))
+        prompts.append(Prompt(content, "mt_bench" if category in MT_BENCH else category, number))
+    if not prompts:
+        raise DraftwireError(f"{path} holds no prompts")
+    return prompts
+
+
+def pick(prompts: list[Prompt], per_group: int) -> list[Prompt]:
+    """That many prompts from each group, evenly spaced through it."""
+    groups = defaultdict(list)
+    for prompt in prompts:
+        groups[prompt.group].append(prompt)
+    return [
+        group[index * len(group) // count]
+        for group in groups.values()
+        for count in [min(per_group, len(group))]
+        for index in range(count)
+    ]
+
+
+def _content(record: object, *, raw: bool) -> str | list[Message]:
+    match record:
+        case {"messages": [_, *_] as turns}:
+            return [_message(turn) for turn in turns]
+        case {"prompt": str(text)} | {"turns": [str(text), *_]} if text:
+            return text if raw else [Message("user", text)]
+    raise ValueError('expected an object with text in "prompt", "messages" or "turns"')
+
+
+def _message(turn: object) -> Message:
+    match turn:
+        case {"role": str(role), "content": str(content)}:
+            return Message(role, content)
+    raise ValueError('every message needs a "role" and a "content", both strings')

@@ -1,0 +1,76 @@
+"""`draftwire generate`."""
+
+import json as json_format
+import sys
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Annotated
+
+import grpc
+from typer import Argument, Option, style
+
+from draftwire import Chunk, Client, Completion, Message, Request, RequestError, Sampling
+from draftwire_cli import options
+from draftwire_cli.terminal import console, launch_with_progress, printable
+from draftwire_cli.timing import Stopwatch, Timing
+
+
+def generate(
+    prompt: Annotated[str, Argument(help="What to ask the model.")],
+    *,
+    address: Annotated[
+        str | None, Option(help="Ask the verifier at HOST:PORT, and start no services.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, Option(help="The most tokens in the answer. By default, all that fit.")
+    ] = None,
+    temperature: options.Temperature = Sampling.temperature,
+    filters: options.FilterOptions,
+    raw: options.Raw = False,
+    json: Annotated[bool, Option("--json", help="Print the answer as one JSON object.")] = False,
+    color: Annotated[bool, Option("--color", help="Show tokens from the draft in green.")] = False,
+    pair: options.PairOptions,
+) -> None:
+    """Stream an answer, from services started for the purpose unless --address is given."""
+    request = Request(
+        prompt if raw else [Message("user", prompt)],
+        max_tokens=max_tokens,
+        sampling=filters.sampling(temperature),
+        return_prompt_token_ids=json,
+    )
+    chunks: list[Chunk] = []
+    with ExitStack() as stack:
+        address = address or stack.enter_context(launch_with_progress(pair)).address
+        client, stopwatch = stack.enter_context(Client(address)), Stopwatch()
+        try:
+            for chunk in client.stream(request):
+                stopwatch.arrived(len(chunk.token_ids))
+                chunks.append(chunk)
+                if not json:
+                    _show(chunk.text, green=color and chunk.from_draft)
+        except RequestError as error:
+            if error.code == grpc.StatusCode.INVALID_ARGUMENT:
+                raise
+            raise RequestError(f"the verifier at {address}: {error}", error.code) from None
+        finally:
+            if chunks and not json:
+                print(flush=True)
+        completion = Completion.join(chunks)
+        if json:
+            print(json_format.dumps(asdict(completion)), flush=True)
+        console.print(_summary(completion, stopwatch.timing()), style="dim")
+
+
+def _show(text: str, *, green: bool) -> None:
+    if sys.stdout.isatty():
+        text = printable(text)
+    print(style(text, fg="green") if green else text, end="", flush=True)
+
+
+def _summary(completion: Completion, timing: Timing) -> str:
+    count, length = completion.usage.completion_tokens, completion.usage.acceptance_length
+    parts = [f"{count} token{'s' * (count != 1)}", f"first after {timing.prefill_seconds:.1f} s"]
+    if timing.decode_rate:
+        parts.append(f"{timing.decode_rate:.1f} tokens/s")
+    parts.append(f"acceptance length {length:.2f}" if length else "no drafted steps")
+    return ", ".join(parts)

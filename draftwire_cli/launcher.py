@@ -1,0 +1,95 @@
+"""Starts a verifier and a drafter as child processes, and never leaves one behind."""
+
+import logging
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+
+from drafter_svc.settings import DrafterSettings
+from draftwire.errors import DraftwireError, StartupError
+from draftwire.service import Status
+from draftwire_cli.process import Settings, role_of
+from verifier_svc.settings import VerifierSettings
+
+STOP_SECONDS = 3  # then a child is killed
+
+News = queue.SimpleQueue[tuple[Settings, Status | DraftwireError]]
+
+
+@dataclass(frozen=True)
+class Services:
+    address: str
+    processes: dict[str, subprocess.Popen[bytes]]  # by role
+
+
+@contextmanager
+def launch(
+    verifier: VerifierSettings,
+    drafter: DrafterSettings | None,
+    *,
+    log_level: int = logging.ERROR,
+    show: Callable[[Settings, Status], None] = lambda *_: None,
+) -> Iterator[Services]:
+    """Enters once the drafter, if there is one, has attached. Raises what a child failed with."""
+    news: News = queue.SimpleQueue()
+    with ExitStack() as children:
+        processes = {"verifier": children.enter_context(_child(verifier, log_level, news))}
+        address, ready = "", set[str]()
+        while ready != processes.keys():
+            settings, status = news.get()
+            if isinstance(status, DraftwireError):
+                raise status
+            show(settings, status)
+            if status.ready:
+                ready.add(role_of(settings))
+            if settings is verifier and status.addresses:
+                address = status.addresses["--port"]
+                if drafter:
+                    drafter = replace(drafter, verifier=status.addresses["--draft-port"])
+                    processes["drafter"] = children.enter_context(_child(drafter, log_level, news))
+        yield Services(address, processes)
+
+
+@contextmanager
+def _child(settings: Settings, log_level: int, news: News) -> Iterator[subprocess.Popen[bytes]]:
+    # -P keeps the working folder off the import path. In a session of its own, the child does
+    # not get the terminal's Ctrl-C, and is stopped from here instead.
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", "draftwire_cli.process"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    )
+
+    def listen() -> None:
+        assert process.stdout
+        with process.stdout, suppress(EOFError):
+            while True:
+                news.put((settings, pickle.load(process.stdout)))
+        news.put((settings, exit_error(role_of(settings), process.wait())))
+
+    assert process.stdin
+    with process.stdin:
+        try:
+            pickle.dump((settings, log_level), process.stdin)
+            process.stdin.flush()
+            threading.Thread(target=listen, daemon=True).start()
+            yield process
+        finally:
+            try:
+                process.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(STOP_SECONDS)
+            finally:  # also reached by a second Ctrl-C
+                process.kill()
+                process.wait()
+
+
+def exit_error(role: str, code: int) -> StartupError:
+    how = f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
+    return StartupError(f"the {role} {how}")

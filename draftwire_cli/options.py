@@ -1,0 +1,148 @@
+"""Groups of options that several commands share."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass, replace
+from typing import Annotated, Any
+
+from typer import Option
+
+from drafter_svc.settings import DrafterSettings, Method, TreeLimits
+from draftwire.sampling import Sampling
+from draftwire.settings import Dtype, ModelSettings
+from verifier_svc.settings import VerifierSettings
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Model = Annotated[str, Option(help="The target: a hub name or a folder.")]
+Host = Annotated[str, Option(help="The address to listen on.")]
+Raw = Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")]
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
+    device: Annotated[str, Option(help="auto or cpu.")] = ModelSettings.device
+    dtype: Annotated[Dtype, Option(help="How weights are held; auto rounds nothing.")] = Dtype.AUTO
+    max_context: Annotated[
+        int | None, Option(help="The most tokens in a sequence. By default, the model's limit.")
+    ] = None
+    max_batch: Annotated[int, Option(help="The most sequences at once.")] = ModelSettings.max_batch
+    memory_fraction: Annotated[
+        float, Option(help="The share of the memory left free by the weights that KV may take.")
+    ] = ModelSettings.memory_fraction
+    prefill_chunk: Annotated[int, Option(help="The most prompt tokens in one pass.")] = (
+        ModelSettings.prefill_chunk
+    )
+
+    def settings(self, name: str) -> ModelSettings:
+        return ModelSettings(name, **vars(self))
+
+
+@dataclass(frozen=True)
+class DraftingOptions:
+    method: Annotated[Method, Option(help="How tokens are guessed.")] = DrafterSettings.method
+    max_depth: Annotated[int, Option(help="The most levels in a tree.")] = TreeLimits.max_depth
+    max_children: Annotated[int, Option(help="The most children of a node; 1 gives a chain.")] = (
+        TreeLimits.max_children
+    )
+    max_nodes: Annotated[
+        int | None, Option(help="The most nodes in a tree. By default, depth + children - 1.")
+    ] = None
+    min_score: Annotated[
+        float, Option(help="Leave out nodes whose estimated chance of acceptance is lower.")
+    ] = TreeLimits.min_score
+
+    def settings(self, model: ModelSettings) -> DrafterSettings:
+        limits = TreeLimits(self.max_depth, self.max_children, self.max_nodes, self.min_score)
+        return DrafterSettings(model, method=self.method, limits=limits)
+
+
+@dataclass(frozen=True)
+class ListeningOptions:
+    host: Host = VerifierSettings.host
+    port: Annotated[int, Option(help="For clients; 0 picks a free one.")] = VerifierSettings.port
+    draft_port: Annotated[int, Option(help="For drafters, which see every prompt.")] = (
+        VerifierSettings.draft_port
+    )
+    draft_timeout: Annotated[
+        float, Option(help="Seconds to wait for a tree before dropping its drafter.")
+    ] = VerifierSettings.draft_timeout
+
+    def settings(self, model: ModelSettings) -> VerifierSettings:
+        return VerifierSettings(model, **vars(self))
+
+
+PRIVATE_PORTS = ListeningOptions(port=0, draft_port=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairOptions:
+    """A verifier and its drafter, for the commands that start both."""
+
+    model: Model = DEFAULT_MODEL
+    draft_model: Annotated[
+        str | None,
+        Option(help="A hub name or a folder. Only the default target has a default draft."),
+    ] = None
+    draft_revision: Annotated[str | None, Option(help="--revision for the draft model.")] = None
+    target: ModelOptions
+    drafting: DraftingOptions
+
+    def verifier(self, listening: ListeningOptions) -> VerifierSettings:
+        return listening.settings(self.target.settings(self.model))
+
+    def drafter(self) -> DrafterSettings | None:
+        name = self.draft_model or (DEFAULT_DRAFT_MODEL if self.model == DEFAULT_MODEL else None)
+        # The draft keeps its own context limit, which may be below the target's.
+        options = replace(self.target, revision=self.draft_revision, max_context=None)
+        return self.drafting.settings(options.settings(name)) if name else None
+
+
+@dataclass(frozen=True)
+class FilterOptions:
+    top_k: Annotated[int, Option(help="Keep this many tokens; 0 is off.")] = Sampling.top_k
+    top_p: Annotated[float, Option(help="Keep this much probability.")] = Sampling.top_p
+    min_p: Annotated[float, Option(help="Drop tokens below this share of the likeliest.")] = (
+        Sampling.min_p
+    )
+    seed: Annotated[int | None, Option(help="Makes a sampled answer repeatable.")] = None
+
+    def sampling(self, temperature: float) -> Sampling:
+        return Sampling(temperature=temperature, **vars(self))
+
+
+Temperature = Annotated[float, Option(help="0 is greedy.")]
+
+
+def ungrouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of a command's dataclass parameters as options of their own."""
+
+    def leaves(group: Callable[..., Any]) -> list[inspect.Parameter]:
+        return [
+            leaf.replace(kind=leaf.KEYWORD_ONLY)
+            for each in inspect.signature(group).parameters.values()
+            for leaf in (leaves(each.annotation) if _is_group(each) else [each])
+        ]
+
+    def call(group: Callable[..., Any], values: dict[str, Any]) -> Any:
+        return group(
+            **{
+                name: call(each.annotation, values) if _is_group(each) else values[name]
+                for name, each in inspect.signature(group).parameters.items()
+            }
+        )
+
+    def flat(**values: Any) -> None:
+        call(command, values)
+
+    parameters = leaves(command)
+    flat.__name__, flat.__doc__ = command.__name__, command.__doc__
+    flat.__annotations__ = {each.name: each.annotation for each in parameters}
+    vars(flat)["__signature__"] = inspect.Signature(parameters)
+    return flat
+
+
+def _is_group(parameter: inspect.Parameter) -> bool:
+    return is_dataclass(parameter.annotation)

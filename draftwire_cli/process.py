@@ -1,0 +1,89 @@
+"""Runs one service as the whole of a process.
+
+`python -m draftwire_cli.process` is how the launcher starts one. It reads its settings from
+standard input, writes its status to standard output, and stops when its input closes, so that
+it cannot outlive the launcher, however that ends.
+"""
+
+import asyncio
+import logging
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+import uvloop
+
+from drafter_svc import server as drafter
+from drafter_svc.settings import DrafterSettings
+from draftwire.errors import DraftwireError
+from draftwire.service import Report, Status, first_to_end
+from verifier_svc import server as verifier
+from verifier_svc.settings import VerifierSettings
+
+Settings = VerifierSettings | DrafterSettings
+
+
+def role_of(settings: Settings) -> str:
+    return "verifier" if isinstance(settings, VerifierSettings) else "drafter"
+
+
+def run_service(
+    settings: Settings,
+    *,
+    log_level: int,
+    report: Report,
+    fail: Callable[[DraftwireError], None],
+) -> NoReturn:
+    """Serves until SIGINT or SIGTERM, and exits."""
+    logging.basicConfig(format=f"%(asctime)s {role_of(settings)} %(levelname)s %(message)s")
+    for package in ("draftwire", "verifier_svc", "drafter_svc"):
+        logging.getLogger(package).setLevel(log_level)
+    code = 1
+    try:
+        uvloop.run(_serve(settings, report))
+        code = 0
+    except DraftwireError as error:
+        fail(error)
+    except Exception:
+        traceback.print_exc()
+    # A normal exit would wait for the model thread, which may be in the middle of a download.
+    os._exit(code)
+
+
+async def _serve(settings: Settings, report: Report) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    if isinstance(settings, VerifierSettings):
+        await first_to_end(verifier.serve(settings, report), stop.wait())
+    else:
+        await first_to_end(drafter.serve(settings, report), stop.wait())
+
+
+def _run_for_launcher() -> NoReturn:
+    settings, log_level = pickle.load(sys.stdin.buffer)
+    # Libraries print too, so the launcher's pipe moves to a descriptor of its own.
+    pipe = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+    def tell(news: Status | DraftwireError) -> None:
+        try:
+            os.write(pipe, pickle.dumps(news))
+        except BrokenPipeError:
+            os._exit(1)
+
+    def stop_with_launcher() -> None:
+        sys.stdin.buffer.read()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=stop_with_launcher, daemon=True).start()
+    run_service(settings, log_level=log_level, report=tell, fail=tell)
+
+
+if __name__ == "__main__":
+    _run_for_launcher()

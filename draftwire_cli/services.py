@@ -1,0 +1,59 @@
+"""`draftwire serve`, `verifier` and `drafter`."""
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from typing import Annotated, NoReturn
+
+from typer import Option
+
+from drafter_svc.settings import DrafterSettings
+from draftwire_cli import options
+from draftwire_cli.launcher import exit_error, launch
+from draftwire_cli.process import Settings, run_service
+from draftwire_cli.terminal import NO_DRAFT, console, show_error
+
+
+def serve(*, pair: options.PairOptions, listening: options.ListeningOptions) -> None:
+    """Run a verifier and a drafter as two processes."""
+    settings = pair.verifier(listening), pair.drafter()
+    with suppress(KeyboardInterrupt), launch(*settings, log_level=logging.INFO) as services:
+        if "drafter" not in services.processes:
+            console.print(NO_DRAFT)
+        console.print(f"ready on {services.address}")
+        if code := services.processes["verifier"].wait():
+            raise exit_error("verifier", code)
+
+
+def verifier(
+    *,
+    model: options.Model = options.DEFAULT_MODEL,
+    target: options.ModelOptions,
+    listening: options.ListeningOptions,
+) -> None:
+    """Serve the target model. It decodes plainly until a drafter attaches."""
+    _run(listening.settings(target.settings(model)))
+
+
+def drafter(
+    *,
+    verifier: Annotated[str, Option(help="The verifier's --draft-port, as HOST:PORT.")] = (
+        DrafterSettings.verifier
+    ),
+    draft_model: Annotated[str, Option(help="A hub name or a folder.")] = (
+        options.DEFAULT_DRAFT_MODEL
+    ),
+    drafting: options.DraftingOptions,
+    model: options.ModelOptions,
+    host: options.Host = DrafterSettings.host,
+    port: Annotated[int, Option(help="For health checks; 0 picks a free one.")] = (
+        DrafterSettings.port
+    ),
+) -> None:
+    """Guess tokens for a verifier."""
+    settings = drafting.settings(model.settings(draft_model))
+    _run(replace(settings, verifier=verifier, host=host, port=port))
+
+
+def _run(settings: Settings) -> NoReturn:
+    run_service(settings, log_level=logging.INFO, report=lambda _: None, fail=show_error)

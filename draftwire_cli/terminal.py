@@ -1,0 +1,55 @@
+"""What the commands show on standard error, and how outside text is made safe for a terminal."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
+
+from draftwire.service import Status
+from draftwire_cli.launcher import Services, launch
+from draftwire_cli.options import PRIVATE_PORTS, PairOptions
+from draftwire_cli.process import Settings, role_of
+
+NO_DRAFT = "no --draft-model is named for this --model, so decoding is plain"
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """Spells out the control characters that a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def show_error(error: object) -> None:
+    print(f"draftwire: {printable(' '.join(str(error).split()))}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def launch_with_progress(pair: PairOptions) -> Iterator[Services]:
+    """Starts private services. Each gets a live line, or a line a stage without a terminal."""
+    verifier, drafter = pair.verifier(PRIVATE_PORTS), pair.drafter()
+    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    lines: dict[str, TaskID] = {}
+    stages: set[str] = set()
+
+    def show(settings: Settings, status: Status) -> None:
+        role = role_of(settings)
+        label = f"{role} {printable(settings.model.name)}"
+        if role not in lines:
+            lines[role] = progress.add_task("", total=1)
+        progress.update(lines[role], description=f"{label}: {status.text}", completed=status.ready)
+        stage = f"{label}: {status.text.partition(',')[0]}"
+        if progress.disable and stage not in stages:
+            stages.add(stage)
+            console.print(stage)
+
+    with ExitStack() as stack:
+        with progress:
+            services = stack.enter_context(launch(verifier, drafter, show=show))
+        if drafter is None:
+            console.print(NO_DRAFT, style="dim")
+        yield services
