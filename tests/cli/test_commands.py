@@ -1,0 +1,185 @@
+"""The installed command, as users run it."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from draftwire_cli.options import DEFAULT_DRAFT_MODEL, DraftingOptions, ModelOptions, PairOptions
+from draftwire_cli.terminal import printable
+from tests.support.models import byte_tokenizer, stock_greedy
+from tests.support.services import COMMAND, draftwire
+
+TOKENIZER = byte_tokenizer()
+GREEDY = ("--temperature", 0, "--max-tokens", 80)
+
+
+@contextmanager
+def started(*arguments, until, stream="stderr"):
+    """Gives the process, its children, and the match of `until` in its output."""
+    command, pipe = [COMMAND, *map(str, arguments)], subprocess.PIPE
+    with subprocess.Popen(command, stdout=pipe, stderr=pipe, start_new_session=True) as process:
+        try:
+            seen = b""
+            while not (found := re.search(until, seen.decode(errors="replace"))):
+                more = getattr(process, stream).read1()
+                assert more, seen
+                seen += more
+            yield process, psutil.Process(process.pid).children(recursive=True), found
+        finally:
+            process.terminate()
+
+
+def assert_gone(children, timeout):
+    def alive():
+        _, left = psutil.wait_procs(children, timeout=timeout)
+        return [child for child in left if child.status() != psutil.STATUS_ZOMBIE]
+
+    assert len(children) == 2
+    assert not alive()
+
+
+def assert_one_line(result, cause):
+    errors = [
+        line for line in result.stderr.splitlines() if not re.match("verifier |drafter ", line)
+    ]
+    assert result.returncode in (1, 2)
+    assert len(errors) == 1, result.stderr
+    assert re.match(f"draftwire: .*{cause}", errors[0])
+    assert not result.stdout
+
+
+@pytest.fixture(scope="module")
+def models(zoo):
+    return "--model", zoo.target, "--draft-model", zoo.draft
+
+
+@pytest.fixture(scope="module")
+def address(models):
+    arguments = ("serve", *models, "--port", 0, "--draft-port", 0, "--min-score", 0)
+    with started(*arguments, until=r"ready on (\S+)\n") as (process, children, found):
+        yield found[1]
+        process.terminate()
+        assert process.wait() == 0
+        assert_gone(children, timeout=0)
+
+
+def test_generate_starts_both_services_and_prints_one_json_object(zoo, models, tmp_path):
+    result = draftwire("generate", "hi", *models, *GREEDY, "--json", cwd=tmp_path)
+    answer, prompt = json.loads(result.stdout), TOKENIZER.encode("[user]hi[assistant]")
+    assert list(answer) == ["text", "token_ids", "prompt_token_ids", "finish_reason", "usage"]
+    assert answer["prompt_token_ids"] == prompt
+    assert tuple(answer["token_ids"]) == stock_greedy(zoo.target, tuple(prompt), 80)
+    assert answer["finish_reason"] == "length"
+    assert f"drafter {zoo.draft}: loading weights" in result.stderr
+    assert re.search(r"80 tokens, .* tokens/s, acceptance length \d\.\d\d\n$", result.stderr)
+
+
+def test_generate_streams_raw_text_and_colours_the_drafted_part(zoo, address):
+    command = [COMMAND, "generate", "hi", "--raw", "--address", address, *map(str, GREEDY)]
+    plain, coloured = (subprocess.check_output(command + f).decode() for f in ([], ["--color"]))
+    tokens = stock_greedy(zoo.target, tuple(TOKENIZER.encode("hi")), 80)
+    assert plain == TOKENIZER.decode(tokens, skip_special_tokens=True) + "\n"
+    assert coloured != plain == re.sub("\x1b\\[(32|0)m", "", coloured)
+
+
+def test_options_come_from_the_environment_too(address):
+    variables = {"DRAFTWIRE_ADDRESS": address, "DRAFTWIRE_MAX_TOKENS": "3", "DRAFTWIRE_JSON": "1"}
+    result = draftwire("generate", "hi", env=os.environ | variables)
+    assert len(json.loads(result.stdout)["token_ids"]) == 3
+
+
+def test_the_two_services_run_as_commands_of_their_own(zoo):
+    verifier = ("verifier", "--model", zoo.target, "--port", 0, "--draft-port", 0)
+    log = r"(?s)KV capacity of \d+ tokens.*clients on (\S+) and drafters on (\S+)\n"
+    with started(*verifier, until=log) as (first, _, ports):
+        drafter = ("drafter", "--draft-model", zoo.draft, "--verifier", ports[2])
+        with started(*drafter, "--max-nodes", 1, until="drafting for") as (second, _, _):
+            result = draftwire("generate", "hi", "--address", ports[1], *GREEDY, "--json")
+    usage = json.loads(result.stdout)["usage"]
+    assert usage["draft_tokens"] == usage["drafted_steps"] > 0
+    assert (first.returncode, second.returncode) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("stream", "until"),
+    [("stderr", "drafter .*: starting"), ("stdout", ".")],
+    ids=["load", "answer"],
+)
+def test_ctrl_c_leaves_no_process_and_no_traceback(models, stream, until):
+    with started("generate", "hi", *models, until=until, stream=stream) as (process, children, _):
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.wait() == 130
+        assert_gone(children, timeout=0)
+        assert b"Traceback" not in process.stderr.read()
+
+
+def test_the_services_stop_even_if_their_launcher_is_killed(models):
+    with started("generate", "hi", *models, until="drafter .*: starting") as (process, children, _):
+        process.kill()
+        assert_gone(children, timeout=10)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("generate hi --temperature -1", "temperature must be"),
+        ("generate hi --top-p many", "--top-p"),
+        ("generate hi --max-tokens 0", "max_tokens must be"),
+        ("generate hi --seed -1", "seed must be"),
+        ("generate hi --max-depth 0", "--max-depth must be at least 1"),
+        ("generate hi --no-such-option", "--no-such-option"),
+        ("generate", "Missing argument"),
+        ("serve --max-children 33", "--max-children must be at most 32"),
+        ("verifier --device tpu", "--device tpu"),
+        ("verifier --memory-fraction 2", "--memory-fraction"),
+        ("verifier --port 9 --draft-port 9", "must differ"),
+        ("drafter --verifier nowhere", "--verifier must be HOST:PORT"),
+        ("drafter --method magic", "--method"),
+        ("bench missing.jsonl", "cannot read missing.jsonl"),
+        ("generate hi --model ./no/such/model", "cannot load ./no/such/model: no such folder"),
+    ],
+)
+def test_a_bad_option_gives_one_line(arguments, cause):
+    assert_one_line(draftwire(*arguments.split()), cause)
+
+
+@pytest.mark.parametrize("command", ["verifier", "serve"])
+def test_a_busy_port_gives_one_line(zoo, command):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        result = draftwire(command, "--model", zoo.target, "--port", port, "--draft-port", 0)
+    assert_one_line(result, f"{port}: --port is in use")
+
+
+def test_an_address_with_no_verifier_gives_one_line():
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unheard.getsockname()[1]}"
+        assert_one_line(draftwire("generate", "hi", "--address", address), f"verifier at {address}")
+
+
+def test_a_refused_prompt_gives_one_line(address):
+    assert_one_line(draftwire("generate", "a" * 3000, "--address", address), "context of 2048")
+
+
+def test_a_mismatched_tokenizer_gives_one_line(zoo):
+    models = ("--model", zoo.target, "--draft-model", zoo.model(reverse=True))
+    assert_one_line(draftwire("generate", "hi", *models), "tokenizer differs")
+
+
+def test_only_the_default_target_gets_the_default_draft():
+    groups = {"target": ModelOptions(revision="abc"), "drafting": DraftingOptions()}
+    draft = PairOptions(**groups).drafter().model
+    assert (draft.name, draft.revision) == (DEFAULT_DRAFT_MODEL, None)
+    assert PairOptions(model="another/model", **groups).drafter() is None
+
+
+def test_control_characters_are_spelled_out_for_a_terminal():
+    assert printable("a\x1b[2J\r\x9b\n\t[red]é") == "a\\x1b[2J\\r\\x9b\n\t[red]é"

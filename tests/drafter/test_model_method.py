@@ -1,0 +1,54 @@
+"""A miswired draft still gives the right text, so these tests look at what is accepted."""
+
+import pytest
+import torch
+
+from drafter_svc.settings import TreeLimits
+from draftwire import Request, Sampling
+from tests.support.lockstep import Lockstep, greedy, model_drafter
+from tests.support.models import stock_greedy
+
+CHAIN = TreeLimits(max_depth=4, max_children=1, min_score=0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"temperature": 0}, {"seed": 0}, {"seed": 5, "temperature": 2, "top_p": 0.7}, {"top_k": 20}],
+    ids=str,
+)
+def test_the_target_drafting_for_itself_is_always_accepted(zoo, options):
+    pair = Lockstep(zoo.target)
+    pair.attach(model_drafter(zoo.target, CHAIN), max_nodes=CHAIN.nodes)
+    sampling = Sampling(**options)
+    results = pair.run(*(Request(range(n), max_tokens=41, sampling=sampling) for n in (1, 16, 50)))
+    assert [result.usage.acceptance_length for result in results] == [5, 5, 5]
+
+
+def test_all_sequences_share_one_pass_for_each_level(zoo):
+    pair, drafter, sizes = Lockstep(zoo.target), model_drafter(zoo.target, CHAIN), []
+    forward = drafter.model.forward
+    drafter.model.forward = lambda spans: sizes.append(len(spans)) or forward(spans)
+    pair.attach(drafter, max_nodes=CHAIN.nodes)
+    pair.run(*[greedy([1, 2], 6)] * 3)
+    assert sizes == [3] * 5  # the prefill, and four levels
+
+
+@pytest.mark.parametrize(("target", "draft"), [(259, 400), (400, 259)])
+def test_embedding_tables_may_be_padded_to_different_sizes(zoo, target, draft):
+    name, prompt = zoo.model(vocab_size=target), (1, target - 1)
+    pair = Lockstep(name)
+    attached = pair.attach(model_drafter(zoo.model(vocab_size=draft)))
+    result, sampled = pair.run(greedy(prompt, 30), Request(prompt, max_tokens=30))
+    assert result.tokens == stock_greedy(name, prompt, 30)
+    assert min(result.usage.drafted_steps, sampled.usage.drafted_steps) > 20
+    assert attached.link in pair.engine.drafters.links
+
+
+def test_a_draft_whose_logits_are_not_finite_sends_empty_trees(zoo):
+    pair, drafter = Lockstep(zoo.target), model_drafter(zoo.draft)
+    forward = drafter.model.forward
+    drafter.model.forward = lambda spans: forward(spans) * torch.nan
+    pair.attach(drafter)
+    [result] = pair.run(greedy((1, 2), 9))
+    assert result.tokens == stock_greedy(zoo.target, (1, 2), 9)
+    assert result.usage.acceptance_length is None

@@ -1,0 +1,155 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from draftwire.errors import StartupError
+from draftwire.model.runner import ModelRunner, plan_memory
+from draftwire.pages import PageTable
+from draftwire.settings import Dtype, ModelSettings
+from draftwire.tree import Tree
+from tests.support.models import stock, stock_logits
+
+PROMPT = list(range(40, 77))
+TREE = Tree((-1, -1, 1, 1, 3, 4, 0), (5, 6, 7, 8, 9, 10, 11))
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+MODELS = {
+    "llama": {},
+    "llama-tied": {"tie_word_embeddings": True},
+    "llama-biases": {"attention_bias": True, "mlp_bias": True},
+    "llama-fp16": {"dtype": torch.float16},
+    "llama-fp32": {"dtype": torch.float32},
+    "llama3-rope": {"rope_parameters": LLAMA3_ROPE},
+    "llama-linear-rope": {"rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+    "mistral-window-ends-inside-the-tree": {"family": "mistral", "sliding_window": 39},
+    "qwen2-one-windowed-layer": {
+        "family": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 3,
+        "max_window_layers": 1,
+    },
+    "qwen3-yarn": {"family": "qwen3", "rope_parameters": YARN},
+}
+
+
+def prefill(runner, tokens, nodes=()):
+    table = PageTable(runner.pool)
+    table.reserve(len(tokens) + len(nodes))
+    logits = runner.forward([table.extend(tokens, nodes, logit_rows=1 + len(nodes))])
+    table.release()
+    return logits
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("model", MODELS)
+def test_each_node_gets_transformers_logits_and_the_bits_of_a_chain(zoo, model):
+    name = zoo.model(**MODELS[model])
+    runner = ModelRunner(ModelSettings(name))
+    logits = prefill(runner, PROMPT, list(zip(TREE.parents, TREE.tokens, strict=True)))
+    for node, row in enumerate(logits, -1):
+        tokens = PROMPT + [TREE.tokens[each] for each in TREE.path_to(node)]
+        torch.testing.assert_close(row, stock_logits(name, tokens)[-1], rtol=1e-4, atol=1e-4)
+        assert torch.equal(row, prefill(runner, tokens)[0])
+
+
+def test_a_sharded_checkpoint_loads(zoo, tmp_path):
+    shutil.copytree(zoo.target, tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
+    stock(zoo.target).save_pretrained(tmp_path / "m", max_shard_size="100KB")
+    assert len(list((tmp_path / "m").glob("*.safetensors"))) > 1
+    sharded, whole = (ModelRunner(ModelSettings(str(n))) for n in (tmp_path / "m", zoo.target))
+    assert torch.equal(prefill(sharded, PROMPT), prefill(whole, PROMPT))
+
+
+def test_weights_are_rounded_only_when_asked(zoo):
+    fp32, bf16 = zoo.model(dtype=torch.float32), zoo.target
+    kept, rounded, stored, widened = (
+        prefill(ModelRunner(ModelSettings(name, dtype=dtype)), PROMPT)
+        for name, dtype in [
+            (fp32, Dtype.AUTO),
+            (fp32, Dtype.BFLOAT16),
+            (bf16, Dtype.AUTO),
+            (bf16, Dtype.FLOAT32),
+        ]
+    )
+    assert torch.equal(rounded, stored)
+    assert torch.equal(widened, stored)
+    assert not torch.equal(kept, stored)
+
+
+def edit_config(**changes):
+    def edit(folder):
+        path = folder / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+    return edit
+
+
+def edit_weights(changes):
+    def edit(folder):
+        tensors = load_file(folder / "model.safetensors") | changes
+        kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
+        save_file(kept, folder / "model.safetensors")
+
+    return edit
+
+
+DAMAGE = {
+    "no such folder": shutil.rmtree,
+    "no config.json": lambda folder: (folder / "config.json").unlink(),
+    "no safetensors weights": lambda folder: (folder / "model.safetensors").unlink(),
+    "deserializing header": lambda folder: (folder / "model.safetensors").write_text("cut short"),
+    "its type is gemma2": edit_config(model_type="gemma2"),
+    "quantised": edit_config(quantization_config={"quant_method": "gptq"}),
+    "its activation is gelu": edit_config(hidden_act="gelu"),
+    "dynamic RoPE": edit_config(rope_parameters={"rope_type": "dynamic", "factor": 2.0}),
+    "but its config says": edit_config(intermediate_size=84),
+    "lacks the tensor model.norm.weight": edit_weights({"model.norm.weight": None}),
+    "stored as torch.int8": edit_weights({"model.norm.weight": torch.ones(54, dtype=torch.int8)}),
+    "tensor extra has no place": edit_weights({"extra": torch.ones(1)}),
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGE)
+def test_a_model_that_cannot_run_exactly_is_refused_in_one_line(zoo, tmp_path, cause):
+    folder = shutil.copytree(zoo.target, tmp_path / "model")
+    DAMAGE[cause](folder)
+    with pytest.raises(StartupError, match=f"^cannot load {folder}: [^\n]*{cause}[^\n]*$"):
+        ModelRunner(ModelSettings(str(folder)))
+
+
+def plan(available, **options):
+    settings = ModelSettings("m", memory_fraction=0.5, max_batch=4, **options)
+    return plan_memory(
+        settings, model_context=160, weight_bytes=1000, page_bytes=10, available=available
+    )
+
+
+def test_the_pool_is_a_share_of_free_memory_and_holds_one_whole_context():
+    assert plan(10**6) == (40, 160)  # no more than the batch can use
+    assert plan(1400) == (20, 160)
+    assert plan(1100) == (5, 80)
+    assert plan(1100, max_context=50) == (5, 50)
+
+
+@pytest.mark.parametrize(
+    ("available", "options", "named"),
+    [
+        (10**6, {"max_context": 161}, "--max-context 161"),
+        (1100, {"max_context": 81}, "--memory-fraction.*--max-context"),
+        (1010, {}, "--memory-fraction"),
+        (999, {}, "--dtype"),
+    ],
+)
+def test_what_cannot_fit_is_refused_by_its_options(available, options, named):
+    with pytest.raises(StartupError, match=named):
+        plan(available, **options)

@@ -1,0 +1,36 @@
+import subprocess
+import sys
+
+import pytest
+
+from draftwire import Client, Message, Request, RequestError, Sampling, Usage
+from draftwire.v1 import generation_pb2 as pb
+from draftwire.wire.generation import decode_request, encode_request
+
+
+def test_importing_the_client_and_the_command_does_not_import_torch():
+    code = "import sys, draftwire, draftwire_cli.app; print({'torch'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_acceptance_length_sums_before_dividing_and_is_absent_without_a_draft():
+    total = Usage(accepted_tokens=3, drafted_steps=1) + Usage(accepted_tokens=1, drafted_steps=7)
+    assert total.acceptance_length == 1.5
+    assert Usage(steps=5).acceptance_length is None
+
+
+@pytest.mark.parametrize("prompt", ["text", [Message("user", "hi")], [0, 5]], ids=str)
+def test_a_request_survives_the_wire_with_its_zeros(prompt):
+    request = Request(prompt, max_tokens=3, sampling=Sampling(temperature=0, seed=0), plain=True)
+    assert decode_request(encode_request(request)) == request
+
+
+def test_unset_fields_mean_temperature_one_and_no_seed():
+    request = decode_request(pb.GenerateRequest(prompt="x", sampling=pb.Sampling(top_k=5)))
+    assert request == Request("x", sampling=Sampling(temperature=1, top_k=5, seed=None))
+
+
+@pytest.mark.parametrize("prompt", ["\ud800", [2**40], [Message("user", "a"), 1], ["a"]], ids=ascii)
+def test_a_prompt_that_cannot_be_encoded_is_a_request_error(prompt):
+    with Client() as client, pytest.raises(RequestError, match="cannot be sent"):
+        client.generate(Request(prompt))

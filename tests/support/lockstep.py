@@ -1,0 +1,145 @@
+"""Both engines in one thread, taking turns when the test says, over encoded messages."""
+
+from dataclasses import dataclass, field
+from random import Random
+
+import numpy as np
+
+from drafter_svc.drafter import Drafter
+from drafter_svc.engine import Session
+from drafter_svc.methods.model import ModelDrafter
+from drafter_svc.settings import TreeLimits
+from draftwire import Request, RequestError, Sampling
+from draftwire.model.runner import ModelRunner
+from draftwire.settings import ModelSettings
+from draftwire.speculation import Hello, Welcome
+from draftwire.tree import MAX_NODES, MAX_PROPOSAL_TOKENS, Tree
+from draftwire.wire import speculation as wire
+from verifier_svc.drafters import Dismissal, Link
+from verifier_svc.engine import Engine
+from verifier_svc.settings import VerifierSettings
+
+GREEDY = Sampling(temperature=0)
+FULL_TREES = TreeLimits(max_depth=3, max_children=3, max_nodes=9, min_score=0)
+
+
+def greedy(prompt, max_tokens, **options):
+    return Request(prompt, max_tokens=max_tokens, sampling=GREEDY, **options)
+
+
+def model_drafter(name, limits=FULL_TREES, **options):
+    settings = ModelSettings(name, **options)
+    return ModelDrafter(ModelRunner(settings), limits, settings.prefill_chunk)
+
+
+class ScriptedDrafter(Drafter):
+    """Proposes a chain that follows `script`, a whole sequence's tokens."""
+
+    max_context = 10_000
+
+    def __init__(self, script):
+        self._script = script
+
+    def open(self, sequence):
+        pass
+
+    def reserve(self, sequence):
+        return True
+
+    def catch_up(self, sequences):
+        return sequences
+
+    def draft(self, sequences):
+        chains = [tuple(self._script[len(each.tokens) :][: each.budget]) for each in sequences]
+        return [Tree(tuple(range(-1, len(c) - 1)), c, (1.0,) * len(c)) for c in chains]
+
+    def rollback(self, sequence, path):
+        pass
+
+    def close(self, sequence):
+        pass
+
+
+@dataclass
+class Answer:
+    steps: list = field(default_factory=list)
+    sequence: object = None
+
+    @property
+    def tokens(self):
+        steps = [step for step in self.steps if not isinstance(step, RequestError)]
+        return tuple(token for step in steps for token in step.tokens)
+
+    @property
+    def usage(self):
+        return self.steps[-1].usage
+
+
+class Attached:
+    """A drafter's end of a stream, with the messages that are on their way in each direction."""
+
+    def __init__(self, engine, drafter, max_nodes, max_sequences):
+        self._pool, self.inbox, self.outbox, self.dismissal = engine.drafters, [], [], None
+        welcome = Welcome("target", engine.target.vocab_size, MAX_NODES, MAX_PROPOSAL_TOKENS)
+        self.session = Session(drafter, welcome, self.outbox.append, np.random.default_rng(0))
+        hello = Hello("", drafter.max_context, max_sequences, max_nodes)
+        self.link = Link("test", hello, self.inbox.append)
+        self._pool.attach(self.link)
+
+    def listen(self):
+        while self.inbox:
+            news = self.inbox.pop(0)
+            if isinstance(news, Dismissal):
+                self.dismissal = news
+            else:
+                self.session.receive(wire.decode_verifier_events(wire.encode_verifier_events(news)))
+
+    def answer(self):
+        while self.outbox:
+            message = wire.encode_drafter_events(self.outbox.pop(0))
+            self._pool.receive(self.link, wire.decode_drafter_events(message))
+
+    def settle(self):
+        self.listen()
+        while self.session.work():
+            pass
+        self.answer()
+
+    def leave(self):
+        self._pool.detach(self.link)
+        self.session.close()
+
+
+class Lockstep:
+    def __init__(self, target, *, draft_timeout=600, **options):
+        """`target` is a model's folder, or a runner to use again."""
+        settings = ModelSettings(str(target), **options)
+        self.target = ModelRunner(settings) if isinstance(target, str) else target
+        self.engine = Engine(
+            self.target, VerifierSettings(settings, draft_timeout=draft_timeout), Random(0)
+        )
+        self.attached = []
+
+    def attach(self, drafter, *, max_nodes=FULL_TREES.nodes, max_sequences=64):
+        self.attached.append(Attached(self.engine, drafter, max_nodes, max_sequences))
+        return self.attached[-1]
+
+    def submit(self, request):
+        answer = Answer()
+        answer.sequence = self.engine.new_sequence(request.prompt, request, answer.steps.append)
+        self.engine.scheduler.add(answer.sequence)
+        return answer
+
+    def turn(self):
+        """One turn of the verifier, then all that the drafters have to do. False once idle."""
+        busy = self.engine.turn() is not None
+        for drafter in self.attached:
+            if drafter.link in self.engine.drafters.links:
+                drafter.settle()
+        return busy
+
+    def run(self, *requests):
+        answers = [self.submit(request) for request in requests]
+        while self.turn():
+            pass
+        return answers

@@ -1,0 +1,104 @@
+"""The joint distribution of whole answers, through the kernels, tree builder and services."""
+
+import asyncio
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from drafter_svc import guessing
+from drafter_svc.settings import TreeLimits
+from draftwire import AsyncClient, Request, Sampling, Usage
+from draftwire.ops.sampling_reference import probabilities
+from tests.support.models import stock_logits
+from tests.support.services import running_drafter, running_verifier
+from tests.support.statistics import follows
+from verifier_svc import drafters
+
+PROMPT, LENGTH, VOCAB, SAMPLES = (0, 3, 1), 5, 4, 3000
+LIMITS = TreeLimits(max_depth=3, max_children=2, min_score=0.05)
+FILTERED = Sampling(temperature=1.5, top_k=3, top_p=0.9, min_p=0.1)
+
+
+@pytest.fixture
+def models(zoo):
+    small = {"vocab_size": VOCAB, "initializer_range": 0.1, "num_hidden_layers": 1}
+    return zoo.model(**small), zoo.model(**small, noise=0.06)
+
+
+def joint(target, sampling, answer=(), mass=1.0):
+    """Every answer's exact probability, from transformers' logits."""
+    if len(answer) == LENGTH:
+        return {answer: mass}
+    probs = probabilities(stock_logits(target, PROMPT + answer)[-1], sampling).tolist()
+    branches = (joint(target, sampling, (*answer, t), mass * p) for t, p in enumerate(probs) if p)
+    return {outcome: p for branch in branches for outcome, p in branch.items()}
+
+
+def fits(answers, exact):
+    """Tests whole answers, and each pair of neighbours, where a small bias shows sooner."""
+    for part in (slice(None), *(slice(start, start + 2) for start in range(LENGTH - 1))):
+        marginal = {}
+        for answer, p in exact.items():
+            marginal[answer[part]] = marginal.get(answer[part], 0) + p
+        if not follows([answer[part] for answer in answers], marginal):
+            return False
+    return True
+
+
+@pytest.fixture
+def sample(models, monkeypatch):
+    # Every sequence drafts from its first step, so that timing cannot move a draw.
+    monkeypatch.setattr(drafters, "Seat", partial(drafters.Seat, ready=True))
+
+    async def run(samplings):
+        requests = [Request(PROMPT, max_tokens=LENGTH, sampling=each) for each in samplings]
+        async with (
+            running_verifier(models[0]) as ports,
+            running_drafter(models[1], ports["--draft-port"], LIMITS),
+            AsyncClient(ports["--port"]) as client,
+        ):
+            results = []
+            for start in range(0, len(requests), 50):
+                results += await asyncio.gather(*map(client.generate, requests[start : start + 50]))
+        usage = sum((result.usage for result in results), Usage())
+        assert usage.drafted_steps >= len(requests)
+        assert 0.2 < usage.accepted_tokens / usage.draft_tokens < 0.8
+        return [result.token_ids for result in results]
+
+    return run
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), FILTERED], ids=["unfiltered", "filtered"])
+async def test_rejection_sampling_gives_the_targets_distribution(models, sample, sampling):
+    assert fits(await sample([sampling] * SAMPLES), joint(models[0], sampling))
+
+
+async def test_rejection_sampling_from_a_cut_proposal_does_too(models, sample, monkeypatch):
+    monkeypatch.setattr(guessing, "PROPOSAL_TOKENS", 2)
+    assert fits(await sample([Sampling()] * SAMPLES), joint(models[0], Sampling()))
+
+
+async def test_shared_noise_gives_the_targets_distribution_over_seeds(models, sample):
+    answers = await sample([replace(FILTERED, seed=seed) for seed in range(SAMPLES)])
+    assert fits(answers, joint(models[0], FILTERED))
+
+
+def top_k_tested_as_drawn(guesses):
+    return replace(guesses, tokens=list(guesses.drawn_from))
+
+
+def scored_by_their_own_tokens(guesses):
+    return replace(guesses, chances=[guesses.drawn_from[token] for token in guesses.tokens])
+
+
+@pytest.mark.parametrize("mistake", [top_k_tested_as_drawn, scored_by_their_own_tokens])
+async def test_a_wrongly_built_tree_fails_the_same_test(models, sample, monkeypatch, mistake):
+    guess = guessing._guess
+    monkeypatch.setattr(guessing, "_guess", lambda *arguments: mistake(guess(*arguments)))
+    assert not fits(await sample([Sampling()] * SAMPLES), joint(models[0], Sampling()))
+
+
+async def test_unseeded_answers_repeat_when_the_services_generators_are_fixed(sample):
+    first, second = [sorted(await sample([Sampling()] * 100)) for _ in range(2)]
+    assert first == second
