@@ -51,7 +51,7 @@ def sample(models, monkeypatch):
     # Every sequence drafts from its first step, so that timing cannot move a draw.
     monkeypatch.setattr(drafters, "Seat", partial(drafters.Seat, ready=True))
 
-    async def run(samplings):
+    async def run(samplings, *, right_rule=True):
         requests = [Request(PROMPT, max_tokens=LENGTH, sampling=each) for each in samplings]
         async with (
             running_verifier(models[0]) as ports,
@@ -63,7 +63,8 @@ def sample(models, monkeypatch):
                 results += await asyncio.gather(*map(client.generate, requests[start : start + 50]))
         usage = sum((result.usage for result in results), Usage())
         assert usage.drafted_steps >= len(requests)
-        assert 0.2 < usage.accepted_tokens / usage.draft_tokens < 0.8
+        if right_rule:  # passing shows little unless both outcomes are common
+            assert 0.2 < usage.accepted_tokens / usage.draft_tokens < 0.8
         return [result.token_ids for result in results]
 
     return run
@@ -96,7 +97,8 @@ def scored_by_their_own_tokens(guesses):
 async def test_a_wrongly_built_tree_fails_the_same_test(models, sample, monkeypatch, mistake):
     guess = guessing._guess
     monkeypatch.setattr(guessing, "_guess", lambda *arguments: mistake(guess(*arguments)))
-    assert not fits(await sample([Sampling()] * SAMPLES), joint(models[0], Sampling()))
+    answers = await sample([Sampling()] * SAMPLES, right_rule=False)
+    assert not fits(answers, joint(models[0], Sampling()))
 
 
 async def test_unseeded_answers_repeat_when_the_services_generators_are_fixed(sample):
