@@ -212,8 +212,8 @@ async def test_grpcurl_lists_and_calls_generate(zoo, pair):
     assert await grpcurl(address, "list", method) == f"{method}.Generate\n"
     request = {"token_ids": {"ids": PROMPT}, "max_tokens": 1, "sampling": {"temperature": 0}}
     response = json.loads(await grpcurl("-d", json.dumps(request), address, f"{method}/Generate"))
-    assert tuple(response["tokenIds"]) == stock_greedy(zoo.target, PROMPT, 1)
-    assert response["finishReason"] == "FINISH_REASON_LENGTH"
+    assert tuple(response["token_ids"]) == stock_greedy(zoo.target, PROMPT, 1)
+    assert response["finish_reason"] == "FINISH_REASON_LENGTH"
 
 
 @pytest.mark.parametrize(("port", "option"), [("port", "--port"), ("draft_port", "--draft-port")])
