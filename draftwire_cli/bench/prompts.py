@@ -48,7 +48,7 @@ def read_prompts(path: Path, *, raw: bool) -> list[Prompt]:
             raise DraftwireError(f"{path}, line {number}: {fault}") from None
         except ValueError as error:
             raise DraftwireError(f"{path}, line {number}: {error}") from None
-        category = str(record.get("category", ""))
+        category = str(record.get("category") or "").strip().lower()
         prompts.append(Prompt(content, "mt_bench" if category in MT_BENCH else category, number))
     if not prompts:
         raise DraftwireError(f"{path} holds no prompts")

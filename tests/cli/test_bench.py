@@ -14,7 +14,7 @@ from tests.support.services import draftwire
 LINES = [
     '{"prompt": "café\u2028two"}',
     '{"messages": [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]}',
-    '{"category": "coding", "turns": ["first", "second"]}',
+    '{"category": "Coding ", "turns": ["first", "second"]}',
 ]
 
 
