@@ -9,8 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
-from huggingface_hub.utils.tqdm import tqdm
+from huggingface_hub.errors import (
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
+from tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from draftwire.errors import DraftwireError, StartupError, first_line
@@ -41,15 +45,15 @@ class Checkpoint:
         self.tokenizer_fingerprint = hashlib.sha256(pairs.encode()).hexdigest()
 
     def weight_files(self, progress: Callable[[str], None]) -> list[Path]:
-        class Download(tqdm):
-            """Reports through `progress`, and draws nothing."""
+        class Download(tqdm):  # type: ignore[type-arg]  # generic in its stubs only
+            """Reports through `progress`. The hub's own subclass would obey its switch for bars."""
 
             def __init__(self, *args: Any, **kwargs: Any) -> None:
-                kwargs |= {"file": io.StringIO(), "disable": False}
-                super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]  # tqdm has no types
+                kwargs["file"] = io.StringIO()
+                super().__init__(*args, **kwargs)
 
             def display(self, *_: Any, **__: Any) -> None:
-                if self.unit == "B" and self.n:
+                if self.unit == "B" and self.n and self.total:
                     progress(f"downloading, {self.n / 1e9:.1f} of {self.total / 1e9:.1f} GB")
 
         folder = self._fetch(["model*.safetensors"], Download)
@@ -76,10 +80,13 @@ class Checkpoint:
             raise self.refusal(
                 "no such folder, and no such model open to you on the hub"
             ) from error
+        except LocalEntryNotFoundError as error:
+            cause = first_line(error.__cause__ or error)
+            raise self.refusal(f"no such folder, and the hub did not give it ({cause})") from error
         except Exception as error:
             raise self.refusal(first_line(error)) from error
 
-    def _fetch(self, patterns: list[str], bar: type[tqdm] | None = None) -> Path:
+    def _fetch(self, patterns: list[str], bar: Any = None) -> Path:
         if Path(self.name).is_dir():
             return Path(self.name)
         return Path(

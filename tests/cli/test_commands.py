@@ -81,6 +81,18 @@ def test_generate_starts_both_services_and_prints_one_json_object(zoo, models, t
     assert re.search(r"80 tokens, .* tokens/s, acceptance length \d\.\d\d\n$", result.stderr)
 
 
+def test_a_first_download_shows_its_progress(tmp_path):
+    arguments = ("generate", "hi", "--model", DEFAULT_DRAFT_MODEL, "--max-tokens", 1)
+    result = draftwire(*arguments, env=os.environ | {"HF_HUB_CACHE": str(tmp_path)})
+    assert f"verifier {DEFAULT_DRAFT_MODEL}: downloading" in result.stderr
+
+
+def test_a_model_that_the_hub_does_not_give_is_named_in_one_line():
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    result = draftwire("generate", "hi", "--model", "no/such", env=offline)
+    assert_one_line(result, "cannot load no/such: no such folder, and the hub did not give it")
+
+
 def test_generate_streams_raw_text_and_colours_the_drafted_part(zoo, address):
     command = [COMMAND, "generate", "hi", "--raw", "--address", address, *map(str, GREEDY)]
     plain, coloured = (subprocess.check_output(command + f).decode() for f in ([], ["--color"]))
