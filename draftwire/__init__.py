@@ -2,7 +2,7 @@
 
 from draftwire.client import AsyncClient, Client
 from draftwire.errors import DraftwireError, RequestError
-from draftwire.generation import Chunk, Completion, Message, Request, Usage
+from draftwire.generation import Chunk, Completion, FinishReason, Message, Request, Usage
 from draftwire.sampling import Sampling
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "Client",
     "Completion",
     "DraftwireError",
+    "FinishReason",
     "Message",
     "Request",
     "RequestError",

@@ -24,29 +24,25 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x64raftwire/v1/generation.proto\x12\x0c\x64raftwire.v1\"\x8b\x02\n\x0fGenerateRequest\x12\x10\n\x06prompt\x18\x01 \x01(\tH\x00\x12.\n\x08messages\x18\x02 \x01(\x0b\x32\x1a.draftwire.v1.ConversationH\x00\x12+\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x16.draftwire.v1.TokenIdsH\x00\x12\x17\n\nmax_tokens\x18\x04 \x01(\x05H\x01\x88\x01\x01\x12(\n\x08sampling\x18\x05 \x01(\x0b\x32\x16.draftwire.v1.Sampling\x12\r\n\x05plain\x18\x06 \x01(\x08\x12\x1f\n\x17return_prompt_token_ids\x18\x07 \x01(\x08\x42\x07\n\x05inputB\r\n\x0b_max_tokens\"7\n\x0c\x43onversation\x12\'\n\x08messages\x18\x01 \x03(\x0b\x32\x15.draftwire.v1.Message\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\xaa\x01\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_k\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x04\x88\x01\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seed\"\xb8\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x12\n\nfrom_draft\x18\x03 \x01(\x08\x12\x31\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x1a.draftwire.v1.FinishReason\x12\"\n\x05usage\x18\x05 \x01(\x0b\x32\x13.draftwire.v1.Usage\x12\x18\n\x10prompt_token_ids\x18\x06 \x03(\x05\"\x8e\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\r\n\x05steps\x18\x03 \x01(\x05\x12\x14\n\x0c\x64raft_tokens\x18\x04 \x01(\x05\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x05 \x01(\x05\x12\x15\n\rdrafted_steps\x18\x06 \x01(\x05*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32`\n\x11GenerationService\x12K\n\x08Generate\x12\x1d.draftwire.v1.GenerateRequest\x1a\x1e.draftwire.v1.GenerateResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x64raftwire/v1/generation.proto\x12\x0c\x64raftwire.v1\"\xef\x01\n\x0fGenerateRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.draftwire.v1.Message\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x17\n\nmax_tokens\x18\x04 \x01(\x05H\x01\x88\x01\x01\x12(\n\x08sampling\x18\x05 \x01(\x0b\x32\x16.draftwire.v1.Sampling\x12\r\n\x05plain\x18\x06 \x01(\x08\x12\x1f\n\x17return_prompt_token_ids\x18\x07 \x01(\x08\x42\t\n\x07_promptB\r\n\x0b_max_tokens\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xaa\x01\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_k\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x04\x88\x01\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seed\"\xb8\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x12\n\nfrom_draft\x18\x03 \x01(\x08\x12\x31\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x1a.draftwire.v1.FinishReason\x12\"\n\x05usage\x18\x05 \x01(\x0b\x32\x13.draftwire.v1.Usage\x12\x18\n\x10prompt_token_ids\x18\x06 \x03(\x05\"\x8e\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\r\n\x05steps\x18\x03 \x01(\x05\x12\x14\n\x0c\x64raft_tokens\x18\x04 \x01(\x05\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x05 \x01(\x05\x12\x15\n\rdrafted_steps\x18\x06 \x01(\x05*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32`\n\x11GenerationService\x12K\n\x08Generate\x12\x1d.draftwire.v1.GenerateRequest\x1a\x1e.draftwire.v1.GenerateResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'draftwire.v1.generation_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=946
-  _globals['_FINISHREASON']._serialized_end=1041
+  _globals['_FINISHREASON']._serialized_start=836
+  _globals['_FINISHREASON']._serialized_end=931
   _globals['_GENERATEREQUEST']._serialized_start=48
-  _globals['_GENERATEREQUEST']._serialized_end=315
-  _globals['_CONVERSATION']._serialized_start=317
-  _globals['_CONVERSATION']._serialized_end=372
-  _globals['_MESSAGE']._serialized_start=374
-  _globals['_MESSAGE']._serialized_end=414
-  _globals['_TOKENIDS']._serialized_start=416
-  _globals['_TOKENIDS']._serialized_end=439
-  _globals['_SAMPLING']._serialized_start=442
-  _globals['_SAMPLING']._serialized_end=612
-  _globals['_GENERATERESPONSE']._serialized_start=615
-  _globals['_GENERATERESPONSE']._serialized_end=799
-  _globals['_USAGE']._serialized_start=802
-  _globals['_USAGE']._serialized_end=944
-  _globals['_GENERATIONSERVICE']._serialized_start=1043
-  _globals['_GENERATIONSERVICE']._serialized_end=1139
+  _globals['_GENERATEREQUEST']._serialized_end=287
+  _globals['_MESSAGE']._serialized_start=289
+  _globals['_MESSAGE']._serialized_end=329
+  _globals['_SAMPLING']._serialized_start=332
+  _globals['_SAMPLING']._serialized_end=502
+  _globals['_GENERATERESPONSE']._serialized_start=505
+  _globals['_GENERATERESPONSE']._serialized_end=689
+  _globals['_USAGE']._serialized_start=692
+  _globals['_USAGE']._serialized_end=834
+  _globals['_GENERATIONSERVICE']._serialized_start=933
+  _globals['_GENERATIONSERVICE']._serialized_end=1029
 # @@protoc_insertion_point(module_scope)

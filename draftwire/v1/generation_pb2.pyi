@@ -33,7 +33,7 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
     """It reached max_tokens or the context limit."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
-    """Why an answer ended."""
+    """Why an answer ended. Read a value that you do not know as FINISH_REASON_STOP."""
 
 FINISH_REASON_UNSPECIFIED: FinishReason.ValueType  # 0
 """It has not ended."""
@@ -45,7 +45,9 @@ Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 @_typing.final
 class GenerateRequest(_message.Message):
-    """One prompt, and how to continue it."""
+    """One prompt, and how to continue it. Exactly one of the first three fields is required, and
+    must come to at least one token less than the context limit.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -65,12 +67,14 @@ class GenerateRequest(_message.Message):
     return_prompt_token_ids: _builtins.bool
     """Asks for prompt_token_ids in the last response."""
     @_builtins.property
-    def messages(self) -> Global___Conversation:
-        """A conversation, laid out by the model's chat template."""
+    def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
+        """A conversation, oldest turn first, laid out by the model's chat template. The answer is the
+        assistant's next turn.
+        """
 
     @_builtins.property
-    def token_ids(self) -> Global___TokenIds:
-        """Tokens, continued as they are."""
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Indices into the target's vocabulary, continued as they are."""
 
     @_builtins.property
     def sampling(self) -> Global___Sampling:
@@ -79,52 +83,28 @@ class GenerateRequest(_message.Message):
     def __init__(
         self,
         *,
-        prompt: _builtins.str = ...,
-        messages: Global___Conversation | None = ...,
-        token_ids: Global___TokenIds | None = ...,
+        prompt: _builtins.str | None = ...,
+        messages: _abc.Iterable[Global___Message] | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
         max_tokens: _builtins.int | None = ...,
         sampling: Global___Sampling | None = ...,
         plain: _builtins.bool = ...,
         return_prompt_token_ids: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "input", b"input", "max_tokens", b"max_tokens", "messages", b"messages", "prompt", b"prompt", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_prompt", b"_prompt", "max_tokens", b"max_tokens", "prompt", b"prompt", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "input", b"input", "max_tokens", b"max_tokens", "messages", b"messages", "plain", b"plain", "prompt", b"prompt", "return_prompt_token_ids", b"return_prompt_token_ids", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_prompt", b"_prompt", "max_tokens", b"max_tokens", "messages", b"messages", "plain", b"plain", "prompt", b"prompt", "return_prompt_token_ids", b"return_prompt_token_ids", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
-    _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["prompt", "messages", "token_ids"]  # noqa: Y015
-    _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
+    _WhichOneofReturnType__prompt: _TypeAlias = _typing.Literal["prompt"]  # noqa: Y015
+    _WhichOneofArgType__prompt: _TypeAlias = _typing.Literal["_prompt", b"_prompt"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
     @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt) -> _WhichOneofReturnType__prompt | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
-
-@_typing.final
-class Conversation(_message.Message):
-    """The turns of a chat."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    MESSAGES_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
-        """Oldest first. The answer is the assistant's next turn."""
-
-    def __init__(
-        self,
-        *,
-        messages: _abc.Iterable[Global___Message] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages", b"messages"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Conversation: _TypeAlias = Conversation  # noqa: Y015
 
 @_typing.final
 class Message(_message.Message):
@@ -151,30 +131,6 @@ class Message(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Message: _TypeAlias = Message  # noqa: Y015
-
-@_typing.final
-class TokenIds(_message.Message):
-    """A list of tokens."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    IDS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Indices into the target's vocabulary."""
-
-    def __init__(
-        self,
-        *,
-        ids: _abc.Iterable[_builtins.int] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___TokenIds: _TypeAlias = TokenIds  # noqa: Y015
 
 @_typing.final
 class Sampling(_message.Message):

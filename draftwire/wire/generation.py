@@ -32,31 +32,26 @@ def encode_request(request: Request) -> pb.GenerateRequest:
             plain=request.plain,
             return_prompt_token_ids=request.return_prompt_token_ids,
         )
-        turns = [pb.Message(**vars(turn)) for turn in request.prompt if isinstance(turn, Message)]
-        if isinstance(request.prompt, str):
-            message.prompt = request.prompt
-        elif len(turns) == len(request.prompt):
-            message.messages.CopyFrom(pb.Conversation(messages=turns))
-        else:
-            message.token_ids.ids.extend(cast(Sequence[int], request.prompt))
+        match request.prompt:
+            case str(text):
+                message.prompt = text
+            case bytes() | bytearray() | [dict(), *_]:
+                raise TypeError("a prompt is a str, a list of Message, or a list of token ids")
+            case turns if all(isinstance(turn, Message) for turn in turns):
+                message.messages.extend(pb.Message(**vars(turn)) for turn in turns)
+            case tokens:
+                message.token_ids.extend(cast(Sequence[int], tokens))
     except (TypeError, ValueError) as error:
         raise RequestError(f"the request cannot be sent: {error}") from None
     return message
 
 
 def decode_request(message: pb.GenerateRequest) -> Request:
-    prompt: str | list[Message] | list[int]
-    match message.WhichOneof("input"):
-        case "prompt":
-            prompt = message.prompt
-        case "messages":
-            prompt = [Message(turn.role, turn.content) for turn in message.messages.messages]
-        case "token_ids":
-            prompt = list(message.token_ids.ids)
-        case _:
-            raise RequestError("one of prompt, messages and token_ids is required")
+    turns = [Message(turn.role, turn.content) for turn in message.messages]
+    if message.HasField("prompt") + bool(turns) + bool(message.token_ids) != 1:
+        raise RequestError("exactly one of prompt, messages and token_ids is required")
     return Request(
-        prompt,
+        turns or list(message.token_ids) or message.prompt,
         max_tokens=message.max_tokens if message.HasField("max_tokens") else None,
         sampling=decode_sampling(message.sampling),
         plain=message.plain,
@@ -81,7 +76,7 @@ def decode_chunk(message: pb.GenerateResponse) -> Chunk:
         text=message.text,
         token_ids=tuple(message.token_ids),
         from_draft=message.from_draft,
-        finish_reason=_REASONS[message.finish_reason],
+        finish_reason=_REASONS.get(message.finish_reason, "stop"),
         usage=Usage(**counts) if message.HasField("usage") else None,
         prompt_token_ids=tuple(message.prompt_token_ids),
     )

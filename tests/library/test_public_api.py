@@ -5,7 +5,7 @@ import pytest
 
 from draftwire import Client, Message, Request, RequestError, Sampling, Usage
 from draftwire.v1 import generation_pb2 as pb
-from draftwire.wire.generation import decode_request, encode_request
+from draftwire.wire.generation import decode_chunk, decode_request, encode_request
 
 
 def test_importing_the_client_and_the_command_does_not_import_torch():
@@ -30,7 +30,15 @@ def test_unset_fields_mean_temperature_one_and_no_seed():
     assert request == Request("x", sampling=Sampling(temperature=1, top_k=5, seed=None))
 
 
-@pytest.mark.parametrize("prompt", ["\ud800", [2**40], [Message("user", "a"), 1], ["a"]], ids=ascii)
+def test_a_finish_reason_from_a_later_release_reads_as_stop():
+    assert decode_chunk(pb.GenerateResponse(finish_reason=99)).finish_reason == "stop"
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    ["\ud800", [2**40], [Message("user", "a"), 1], ["a"], b"a", [{"role": "user"}]],
+    ids=ascii,
+)
 def test_a_prompt_that_cannot_be_encoded_is_a_request_error(prompt):
-    with Client() as client, pytest.raises(RequestError, match="cannot be sent"):
+    with Client("127.0.0.1:0") as client, pytest.raises(RequestError, match="cannot be sent"):
         client.generate(Request(prompt))

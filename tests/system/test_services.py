@@ -25,6 +25,7 @@ from draftwire.wire.speculation import encode_hello
 from tests.support.lockstep import greedy
 from tests.support.models import byte_tokenizer, stock_greedy
 from tests.support.services import capture, eventually, running_drafter, running_verifier
+from verifier_svc.drafters import DrafterPool
 from verifier_svc.sequence import Sequence
 
 Code = grpc.StatusCode
@@ -123,18 +124,18 @@ def sampled(**settings):
 
 
 def chat(role):
-    return {"messages": pb.Conversation(messages=[pb.Message(role=role, content="a")])}
+    return {"messages": [pb.Message(role=role, content="a")]}
 
 
 BAD_REQUESTS = [
     ("one of prompt, messages and token_ids", {}),
     ("the prompt is empty", {"prompt": ""}),
-    ("the prompt is empty", {"messages": pb.Conversation()}),
-    ("the prompt is empty", {"token_ids": pb.TokenIds()}),
+    ("exactly one of", {"prompt": "a", "token_ids": [1]}),
+    ("exactly one of", {"prompt": ""} | chat("user")),
     ("needs a role", chat("")),
     ("no tools", chat("tool")),
-    ("token id 259", {"token_ids": pb.TokenIds(ids=[1, 259])}),
-    ("token id -1", {"token_ids": pb.TokenIds(ids=[-1, 1])}),
+    ("token id 259", {"token_ids": [1, 259]}),
+    ("token id -1", {"token_ids": [-1, 1]}),
     ("context of 2048", {"prompt": "a" * 2048}),
     ("max_tokens", {"prompt": "a", "max_tokens": 0}),
     ("temperature", sampled(temperature=-1)),
@@ -210,7 +211,7 @@ async def test_grpcurl_lists_and_calls_generate(zoo, pair):
 
     address, method = pair[0]["--port"], "draftwire.v1.GenerationService"
     assert await grpcurl(address, "list", method) == f"{method}.Generate\n"
-    request = {"token_ids": {"ids": PROMPT}, "max_tokens": 1, "sampling": {"temperature": 0}}
+    request = {"token_ids": PROMPT, "max_tokens": 1, "sampling": {"temperature": 0}}
     response = json.loads(await grpcurl("-d", json.dumps(request), address, f"{method}/Generate"))
     assert tuple(response["token_ids"]) == stock_greedy(zoo.target, PROMPT, 1)
     assert response["finish_reason"] == "FINISH_REASON_LENGTH"
@@ -269,8 +270,13 @@ async def test_a_drafter_may_start_first_and_outlive_a_verifier(zoo):
             assert result.token_ids == stock_greedy(zoo.target, PROMPT, 60)
 
 
-async def test_a_stream_survives_the_loss_of_its_drafter(zoo):
-    async with running_verifier(zoo.target) as ports, AsyncClient(ports["--port"]) as client:
+async def test_a_stream_survives_the_loss_of_its_drafter(zoo, monkeypatch):
+    pools = capture(monkeypatch, DrafterPool)
+    async with (
+        asyncio.timeout(120),
+        running_verifier(zoo.target, draft_timeout=3600) as ports,  # so that it cannot help
+        AsyncClient(ports["--port"]) as client,
+    ):
         async with running_drafter(zoo.draft, ports["--draft-port"]):
             stream, chunks = client.stream(greedy(PROMPT, 1000)), []
             while not (chunks and chunks[-1].from_draft):
@@ -279,3 +285,4 @@ async def test_a_stream_survives_the_loss_of_its_drafter(zoo):
         plain = await client.generate(greedy(PROMPT, 1000))
     assert Completion.join(chunks).token_ids == plain.token_ids
     assert not any(chunk.from_draft for chunk in chunks[-50:])
+    assert not pools[0].links
