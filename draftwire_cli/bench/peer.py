@@ -20,7 +20,7 @@ class TransformersPeer:
     """Times stock `generate`, from a cache that already holds the prompt.
 
     Only decoding is compared. A bf16 prefill takes minutes on a CPU without bf16 instructions,
-    so each prompt is prefilled once, outside the timing.
+    so the prompt is prefilled in fp32, outside the timing.
     """
 
     def __init__(self, target: ModelSettings, draft: ModelSettings | None, dtype: str) -> None:
@@ -72,7 +72,8 @@ class TransformersPeer:
 
     def _prefill(self, prompt: tuple[object, ...]) -> DynamicCache:
         if prompt not in self._prefilled:
-            self._prefilled[prompt] = cache = DynamicCache(config=self._target.config)
+            cache = DynamicCache(config=self._target.config)
+            self._prefilled = {prompt: cache}  # all the prompts' caches would not fit in memory
             if len(prompt) > 1:
                 with _Fp32Products():
                     self._generate(prompt[:-1], cache, max_new_tokens=1)
