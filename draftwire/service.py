@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import socket
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
@@ -52,8 +53,11 @@ class Listener:
     async def listening(self, host: str, port: int, option: str) -> AsyncIterator[str]:
         """Serves for the length of the block, and gives the address. Port 0 picks a free one."""
         try:
+            # Given a name, gRPC is content with any of its addresses, and would miss a busy one.
+            found = await asyncio.get_running_loop().getaddrinfo(host, None)
+            host = str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
             port = self.server.add_insecure_port(join_address(host, port))
-        except RuntimeError:
+        except (RuntimeError, socket.gaierror, UnicodeError):
             raise StartupError(
                 f"cannot listen on {join_address(host, port)}: {option} is in use,"
                 " or --host is not an address of this machine"

@@ -38,6 +38,8 @@ def generate(
         sampling=filters.sampling(temperature),
         return_prompt_token_ids=json,
     )
+    if address and pair != options.DEFAULT_PAIR:
+        console.print(f"the model and tree options are ignored: {address} has its own")
     chunks: list[Chunk] = []
     with ExitStack() as stack:
         address = address or stack.enter_context(launch_with_progress(pair)).address

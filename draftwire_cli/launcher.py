@@ -25,6 +25,14 @@ News = queue.SimpleQueue[tuple[Settings, Status | DraftwireError]]
 class Services:
     address: str
     processes: dict[str, subprocess.Popen[bytes]]  # by role
+    news: News
+
+    def failures(self) -> Iterator[tuple[str, DraftwireError]]:
+        """Waits for the children to fail or exit, and gives the role and the cause."""
+        while True:
+            settings, status = self.news.get()
+            if isinstance(status, DraftwireError):
+                yield role_of(settings), status
 
 
 @contextmanager
@@ -52,7 +60,7 @@ def launch(
                 if drafter:
                     drafter = replace(drafter, verifier=status.addresses["--draft-port"])
                     processes["drafter"] = children.enter_context(_child(drafter, log_level, news))
-        yield Services(address, processes)
+        yield Services(address, processes, news)
 
 
 @contextmanager
@@ -71,7 +79,7 @@ def _child(settings: Settings, log_level: int, news: News) -> Iterator[subproces
         with process.stdout, suppress(EOFError):
             while True:
                 news.put((settings, pickle.load(process.stdout)))
-        news.put((settings, exit_error(role_of(settings), process.wait())))
+        news.put((settings, _exit_error(role_of(settings), process.wait())))
 
     assert process.stdin
     with process.stdin:
@@ -90,6 +98,6 @@ def _child(settings: Settings, log_level: int, news: News) -> Iterator[subproces
                 process.wait()
 
 
-def exit_error(role: str, code: int) -> StartupError:
+def _exit_error(role: str, code: int) -> StartupError:
     how = f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
     return StartupError(f"the {role} {how}")

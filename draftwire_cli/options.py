@@ -100,6 +100,9 @@ class PairOptions:
         return self.drafting.settings(options.settings(name)) if name else None
 
 
+DEFAULT_PAIR = PairOptions(target=ModelOptions(), drafting=DraftingOptions())
+
+
 @dataclass(frozen=True)
 class FilterOptions:
     top_k: Annotated[int, Option(help="Keep this many tokens; 0 is off.")] = Sampling.top_k

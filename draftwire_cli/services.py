@@ -9,7 +9,7 @@ from typer import Option
 
 from drafter_svc.settings import DrafterSettings
 from draftwire_cli import options
-from draftwire_cli.launcher import exit_error, launch
+from draftwire_cli.launcher import launch
 from draftwire_cli.process import Settings, run_service
 from draftwire_cli.terminal import NO_DRAFT, console, show_error
 
@@ -21,8 +21,10 @@ def serve(*, pair: options.PairOptions, listening: options.ListeningOptions) -> 
         if "drafter" not in services.processes:
             console.print(NO_DRAFT)
         console.print(f"ready on {services.address}")
-        if code := services.processes["verifier"].wait():
-            raise exit_error("verifier", code)
+        for role, error in services.failures():
+            if role == "verifier":
+                raise error
+            show_error(f"{error}, so decoding is plain")
 
 
 def verifier(

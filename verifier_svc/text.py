@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
-from jinja2 import TemplateError
-
 from draftwire.errors import RequestError, first_line
 from draftwire.generation import Message
 
@@ -47,7 +45,7 @@ def _apply_template(messages: Sequence[Message], tokenizer: Any) -> str:
     turns = [vars(message) for message in messages]
     try:
         return str(tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
-    except TemplateError as error:
+    except Exception as error:  # a template is a program, and may fail in any way
         raise RequestError(f"the chat template refused the messages: {first_line(error)}") from None
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, model_info, snapshot_download
 from huggingface_hub.errors import (
     HFValidationError,
     LocalEntryNotFoundError,
@@ -22,6 +22,7 @@ from draftwire.errors import DraftwireError, StartupError, first_line
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # The other kinds change with the longest sequence in the batch.
 STATIC_ROPE = ("default", "linear", "llama3", "yarn")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 class Checkpoint:
@@ -29,10 +30,13 @@ class Checkpoint:
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self._revision = name, revision
+        self._hub_failure = None if Path(name).is_dir() else _hub_failure(name, revision)
         with self.reading():
             folder = self._fetch(["*.json", "*.jinja", "merges.txt", "tokenizer.model"])
             if not (folder / "config.json").is_file():
                 raise self.refusal("it has no config.json")
+            if not any((folder / file).is_file() for file in TOKENIZER_FILES):
+                raise self.refusal(f"it has no tokenizer ({', '.join(TOKENIZER_FILES)})")
             self.config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             self._check_config()
             self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -81,7 +85,7 @@ class Checkpoint:
                 "no such folder, and no such model open to you on the hub"
             ) from error
         except LocalEntryNotFoundError as error:
-            cause = first_line(error.__cause__ or error)
+            cause = self._hub_failure or first_line(error.__cause__ or error)
             raise self.refusal(f"no such folder, and the hub did not give it ({cause})") from error
         except Exception as error:
             raise self.refusal(first_line(error)) from error
@@ -91,7 +95,11 @@ class Checkpoint:
             return Path(self.name)
         return Path(
             snapshot_download(
-                self.name, revision=self._revision, allow_patterns=patterns, tqdm_class=bar
+                self.name,
+                revision=self._revision,
+                allow_patterns=patterns,
+                tqdm_class=bar,
+                local_files_only=self._hub_failure is not None,
             )
         )
 
@@ -105,3 +113,12 @@ class Checkpoint:
             raise self.refusal(f"its activation is {config.hidden_act}, not silu")
         if (kind := config.rope_parameters["rope_type"]) not in STATIC_ROPE:
             raise self.refusal(f"its {kind} RoPE would make an answer depend on the batch")
+
+
+def _hub_failure(name: str, revision: str | None) -> str | None:
+    """Why only the cache can be used, if so. A download's own first request has no time limit."""
+    try:
+        model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except Exception as error:
+        return None if isinstance(error, RepositoryNotFoundError) else first_line(error)
+    return None

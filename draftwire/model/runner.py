@@ -36,7 +36,6 @@ class ModelRunner:
                 "kv_heads": config.num_key_value_heads,
                 "head_dim": self._model.model.layers[0].self_attn.head_dim,
             }
-            files = checkpoint.weight_files(progress)
             as_bf16 = settings.dtype == Dtype.BFLOAT16 or (
                 settings.dtype == Dtype.AUTO and config.dtype == torch.bfloat16
             )
@@ -47,11 +46,11 @@ class ModelRunner:
                 page_bytes=KvCache.page_bytes(**shape),
                 available=psutil.virtual_memory().available,
             )
-            weights = Weights(files, settings.dtype, progress)
+            weights = Weights(checkpoint.weight_files(progress), settings.dtype, progress)
             assemble(self._model, weights, positions=self.max_context)
             self.cache = KvCache(pages=pages, **shape)
-        self.pool = PagePool(pages)
-        self._warm_up()
+            self.pool = PagePool(pages)
+            self._warm_up()
         log.info(
             "loaded %s: %s kernels on %d threads, context of %d tokens, KV capacity of %d tokens",
             settings.name,

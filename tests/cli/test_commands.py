@@ -87,10 +87,45 @@ def test_a_first_download_shows_its_progress(tmp_path):
     assert f"verifier {DEFAULT_DRAFT_MODEL}: downloading" in result.stderr
 
 
-def test_a_model_that_the_hub_does_not_give_is_named_in_one_line():
-    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
-    result = draftwire("generate", "hi", "--model", "no/such", env=offline)
-    assert_one_line(result, "cannot load no/such: no such folder, and the hub did not give it")
+def test_a_hub_that_never_answers_gives_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}
+        hub |= {"HF_HUB_ETAG_TIMEOUT": "1", "NO_PROXY": "127.0.0.1"}
+        result = draftwire("generate", "hi", "--model", "no/such", env=os.environ | hub)
+    assert_one_line(result, "no/such: no such folder, and the hub did not give it .*timed out")
+
+
+def test_model_options_beside_an_address_are_said_to_be_ignored(address):
+    for options, said in (((), False), (("--model", "other"), True)):
+        result = draftwire("generate", "hi", "--address", address, *GREEDY, *options)
+        assert ("ignored" in result.stderr) == said
+
+
+def test_an_answer_that_cannot_be_written_gives_one_line(address):
+    result = draftwire(
+        "generate",
+        "hi",
+        "--address",
+        address,
+        *GREEDY,
+        env=os.environ | {"PYTHONIOENCODING": "ascii"},
+    )
+    assert re.fullmatch("draftwire: .*can't encode.*\n", result.stderr)
+
+
+def test_serve_reports_a_lost_drafter_and_ends_with_its_verifier(models):
+    arguments = ("serve", *models, "--port", 0, "--draft-port", 0)
+    with started(*arguments, until="ready on") as (process, children, _):
+        verifier, drafter = sorted(children, key=psutil.Process.create_time)
+        drafter.kill()
+        assert any(b"drafter was ended by signal 9, so decoding" in line for line in process.stderr)
+        verifier.kill()
+        assert process.wait() == 1
+        assert b"draftwire: the verifier was ended by signal 9" in process.stderr.read()
+
+
+def test_the_version_is_printed():
+    assert re.fullmatch(r"\d+\.\d+\.\d+\n", draftwire("--version").stdout)
 
 
 def test_generate_streams_raw_text_and_colours_the_drafted_part(zoo, address):
@@ -164,11 +199,13 @@ def test_a_bad_option_gives_one_line(arguments, cause):
     assert_one_line(draftwire(*arguments.split()), cause)
 
 
-@pytest.mark.parametrize("command", ["verifier", "serve"])
+@pytest.mark.parametrize("command", ["verifier", "serve", "verifier --host localhost"])
 def test_a_busy_port_gives_one_line(zoo, command):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]
-        result = draftwire(command, "--model", zoo.target, "--port", port, "--draft-port", 0)
+        result = draftwire(
+            *command.split(), "--model", zoo.target, "--port", port, "--draft-port", 0
+        )
     assert_one_line(result, f"{port}: --port is in use")
 
 

@@ -106,6 +106,7 @@ def edit_weights(changes):
 DAMAGE = {
     "no such folder": shutil.rmtree,
     "no config.json": lambda folder: (folder / "config.json").unlink(),
+    "no tokenizer": lambda folder: (folder / "tokenizer.json").unlink(),
     "no safetensors weights": lambda folder: (folder / "model.safetensors").unlink(),
     "deserializing header": lambda folder: (folder / "model.safetensors").write_text("cut short"),
     "its type is gemma2": edit_config(model_type="gemma2"),
