@@ -7,7 +7,7 @@ from torch import Tensor
 from drafter_svc.drafter import Sequence
 from drafter_svc.growth import Guesses
 from drafter_svc.settings import PROPOSAL_TOKENS
-from draftwire.ops.sampling import Draw, probabilities
+from draftwire.ops.sampling import Draw, Sampler
 from draftwire.sampling import Sampling
 
 # These shape the scores, and so the speed. They cannot change the output.
@@ -15,7 +15,7 @@ FIRST_DRAW_CHANCE = (0.45, 0.95)  # from a flat proposal, and from a certain one
 LATER_DRAW_CHANCE = 0.35  # given that the earlier siblings were rejected
 
 
-def guess(logits: Tensor, parents: list[tuple[Sequence, int]]) -> list[Guesses]:
+def guess(sampler: Sampler, logits: Tensor, parents: list[tuple[Sequence, int]]) -> list[Guesses]:
     """One row of logits for each parent, which is given as its sequence and its depth."""
     draws = [
         # A greedy distribution is all or nothing, so confidence is read at temperature 1.
@@ -24,9 +24,9 @@ def guess(logits: Tensor, parents: list[tuple[Sequence, int]]) -> list[Guesses]:
     ]
     # Embedding tables are padded to different sizes, and the target's may be the smaller.
     target = parents[0][0].target
-    probs = probabilities(logits[:, : target.vocab_size], draws)
+    probs = sampler.probabilities(logits[:, : target.vocab_size], draws)
     top = probs.topk(min(PROPOSAL_TOKENS, target.max_proposal_tokens, probs.shape[1]))
-    rows = zip(parents, top.indices.numpy(), top.values.numpy(), strict=True)
+    rows = zip(parents, top.indices.cpu().numpy(), top.values.cpu().numpy(), strict=True)
     return [_guess(sequence, tokens, weights) for (sequence, _), tokens, weights in rows]
 
 

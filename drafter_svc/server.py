@@ -42,5 +42,5 @@ def _load(settings: DrafterSettings, report: Report) -> Drafter:
             from drafter_svc.methods.model import ModelDrafter
             from draftwire.model.runner import ModelRunner
 
-            model = ModelRunner(settings.model, lambda text: report(Status(text)))
-            return ModelDrafter(model, settings.limits, settings.model.prefill_chunk)
+            model = ModelRunner(settings.model, lambda text: report(Status(text)), draft=True)
+            return ModelDrafter(model, settings.limits)

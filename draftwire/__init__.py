@@ -1,9 +1,22 @@
 """The Draftwire client. The names below are the whole public Python API."""
 
-from draftwire.client import AsyncClient, Client
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from draftwire.errors import DraftwireError, RequestError
 from draftwire.generation import Chunk, Completion, FinishReason, Message, Request, Usage
 from draftwire.sampling import Sampling
+
+if TYPE_CHECKING:
+    from draftwire.client import AsyncClient, Client
+else:
+
+    def __getattr__(name: str) -> object:
+        # The stubs refuse an older grpcio or protobuf, in which the model code can still run.
+        if name in ("AsyncClient", "Client"):
+            return getattr(import_module("draftwire.client"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "AsyncClient",

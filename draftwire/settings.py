@@ -1,15 +1,18 @@
 """The options that both services take for their model."""
 
+import re
 from dataclasses import dataclass
 from enum import StrEnum
 
 from draftwire.errors import StartupError
 
+MEMORY_FRACTION = 0.4  # the default
+
 
 class Dtype(StrEnum):
-    """How weights are held. Arithmetic is fp32 either way."""
+    """How weights are held."""
 
-    AUTO = "auto"  # with no rounding: bf16 as it is, fp16 and fp32 as fp32
+    AUTO = "auto"  # with no rounding
     BFLOAT16 = "bfloat16"
     FLOAT32 = "float32"
 
@@ -22,13 +25,13 @@ class ModelSettings:
     dtype: Dtype = Dtype.AUTO
     max_context: int | None = None
     max_batch: int = 64
-    memory_fraction: float = 0.4
-    prefill_chunk: int = 96
+    memory_fraction: float | None = None
+    prefill_chunk: int | None = None
 
     def __post_init__(self) -> None:
-        if self.device not in ("auto", "cpu"):
-            raise StartupError(f"--device {self.device} is not supported: use cpu")
-        if not 0 < self.memory_fraction <= 1:
+        if not re.fullmatch("auto|cpu|cuda(:[0-9]+)?", self.device):
+            raise StartupError(f"--device {self.device} is not one of auto, cpu, cuda and cuda:N")
+        if self.memory_fraction is not None and not 0 < self.memory_fraction <= 1:
             raise StartupError(
                 f"--memory-fraction must be above 0 and at most 1, not {self.memory_fraction}"
             )

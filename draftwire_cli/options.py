@@ -23,18 +23,19 @@ Raw = Annotated[bool, Option("--raw", help="Continue the text as it is, with no 
 @dataclass(frozen=True)
 class ModelOptions:
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
-    device: Annotated[str, Option(help="auto or cpu.")] = ModelSettings.device
+    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = ModelSettings.device
     dtype: Annotated[Dtype, Option(help="How weights are held; auto rounds nothing.")] = Dtype.AUTO
     max_context: Annotated[
         int | None, Option(help="The most tokens in a sequence. By default, the model's limit.")
     ] = None
     max_batch: Annotated[int, Option(help="The most sequences at once.")] = ModelSettings.max_batch
     memory_fraction: Annotated[
-        float, Option(help="The share of the memory left free by the weights that KV may take.")
-    ] = ModelSettings.memory_fraction
-    prefill_chunk: Annotated[int, Option(help="The most prompt tokens in one pass.")] = (
-        ModelSettings.prefill_chunk
-    )
+        float | None,
+        Option(help="The share of the memory left free by the weights that KV may take: 0.4."),
+    ] = None
+    prefill_chunk: Annotated[
+        int | None, Option(help="Prompt tokens in one pass: 96 on a CPU, and 1024 on a GPU.")
+    ] = None
 
     def settings(self, name: str) -> ModelSettings:
         return ModelSettings(name, **vars(self))
@@ -87,6 +88,9 @@ class PairOptions:
         Option(help="A hub name or a folder. Only the default target has a default draft."),
     ] = None
     draft_revision: Annotated[str | None, Option(help="--revision for the draft model.")] = None
+    draft_device: Annotated[
+        str | None, Option(help="--device for the draft model. By default, the same.")
+    ] = None
     target: ModelOptions
     drafting: DraftingOptions
 
@@ -96,7 +100,10 @@ class PairOptions:
     def drafter(self) -> DrafterSettings | None:
         name = self.draft_model or (DEFAULT_DRAFT_MODEL if self.model == DEFAULT_MODEL else None)
         # The draft keeps its own context limit, which may be below the target's.
-        options = replace(self.target, revision=self.draft_revision, max_context=None)
+        device = self.draft_device or self.target.device
+        options = replace(
+            self.target, revision=self.draft_revision, device=device, max_context=None
+        )
         return self.drafting.settings(options.settings(name)) if name else None
 
 

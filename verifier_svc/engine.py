@@ -8,7 +8,7 @@ import grpc
 from draftwire.errors import RequestError
 from draftwire.generation import Request, Usage
 from draftwire.model.runner import ModelRunner
-from draftwire.ops.sampling import NO_TOKEN, Draw, Outcome, verify
+from draftwire.ops.sampling import NO_TOKEN, Draw, Outcome
 from draftwire.pages import Move, PageTable
 from verifier_svc.drafters import DrafterPool
 from verifier_svc.scheduler import Scheduler
@@ -22,7 +22,7 @@ class Engine:
     def __init__(self, target: ModelRunner, settings: VerifierSettings, random: Random) -> None:
         self.target, self._random = target, random
         self.scheduler = Scheduler(
-            max_batch=settings.model.max_batch, prefill_chunk=settings.model.prefill_chunk
+            max_batch=settings.model.max_batch, prefill_chunk=target.prefill_chunk
         )
         self.drafters = DrafterPool(vocab_size=target.vocab_size, timeout=settings.draft_timeout)
 
@@ -58,8 +58,8 @@ class Engine:
         logits = self.target.forward(batch.spans)  # [roots and nodes, vocab]
         trees = [each.tree for each in batch.decoding]
         draws = [Draw(each.sampling, len(each.tokens), each.key) for each in batch.decoding]
-        outcomes = zip(batch.decoding, verify(logits, trees, draws), strict=True)
-        self.target.cache.move([move for pair in outcomes for move in self._commit(*pair)])
+        outcomes = self.target.device.sampler.verify(logits, trees, draws)
+        self.target.move(list(map(self._commit, batch.decoding, outcomes)))
 
     def _commit(self, sequence: Sequence, outcome: Outcome) -> list[Move]:
         progress = sequence.commit(outcome.path, outcome.token)

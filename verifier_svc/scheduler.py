@@ -64,7 +64,7 @@ class Scheduler:
         return batch
 
     def _preempt(self, sequence: Sequence) -> None:
-        """It resumes by prefilling its tokens again, which gives the same KV bit for bit."""
+        """It resumes by prefilling its tokens again, which gives the same KV."""
         sequence.table.release()
         self.waiting.appendleft(sequence)
 

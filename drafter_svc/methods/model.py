@@ -3,13 +3,15 @@
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+from torch import Tensor
+
 from drafter_svc.drafter import Drafter, Sequence
 from drafter_svc.growth import Node, TreeBuilder
 from drafter_svc.guessing import guess
 from drafter_svc.settings import TreeLimits
 from draftwire.batch import Span
 from draftwire.model.runner import ModelRunner
-from draftwire.pages import PageTable
+from draftwire.pages import Move, PageTable
 from draftwire.tree import ROOT, Tree
 
 
@@ -22,11 +24,12 @@ class _State:
 
 
 class ModelDrafter(Drafter):
-    def __init__(self, model: ModelRunner, limits: TreeLimits, prefill_chunk: int) -> None:
-        self.model, self._limits, self._prefill_chunk = model, limits, prefill_chunk
+    def __init__(self, model: ModelRunner, limits: TreeLimits) -> None:
+        self.model, self._limits = model, limits
         self.tokenizer_fingerprint = model.checkpoint.tokenizer_fingerprint
         self.max_context = model.max_context
         self._states: dict[Sequence, _State] = {}
+        self._moves: list[list[Move]] = []  # of all rollbacks since the last pass
 
     def open(self, sequence: Sequence) -> None:
         self._states[sequence] = _State(PageTable(self.model.pool))
@@ -38,7 +41,7 @@ class ModelDrafter(Drafter):
         return self._states[sequence].table.reserve(len(sequence.tokens) + slots)
 
     def catch_up(self, sequences: list[Sequence]) -> list[Sequence]:
-        spans, caught_up, room = [], [], self._prefill_chunk
+        spans, caught_up, room = [], [], self.model.prefill_chunk
         for sequence in sequences:
             tokens = self._pending(sequence)[:-1]  # the root runs with the first tree
             if len(tokens) <= room:
@@ -47,7 +50,7 @@ class ModelDrafter(Drafter):
                 spans.append(self._states[sequence].table.extend(chunk, logit_rows=0))
                 room -= len(chunk)
         if spans:
-            self.model.forward(spans)
+            self._forward(spans)
         return caught_up
 
     def draft(self, sequences: list[Sequence]) -> list[Tree]:
@@ -55,9 +58,10 @@ class ModelDrafter(Drafter):
         builders = {each: TreeBuilder(self._limits, each.budget) for each in sequences}
         levels = {each: [builder.root] for each, builder in builders.items()}
         while levels:
-            logits = self.model.forward([self._span(*level) for level in levels.items()])
+            logits = self._forward([self._span(*level) for level in levels.items()])
             parents = [(each, node) for each, nodes in levels.items() for node in nodes]
-            guessed = guess(logits, [(each, node.depth) for each, node in parents])
+            depths = [(each, node.depth) for each, node in parents]
+            guessed = guess(self.model.device.sampler, logits, depths)
             for (each, node), guesses in zip(parents, guessed, strict=True):
                 builders[each].expand(node, guesses)
             levels = {each: nodes for each in levels if (nodes := builders[each].next_level())}
@@ -68,11 +72,17 @@ class ModelDrafter(Drafter):
     def rollback(self, sequence: Sequence, path: tuple[int, ...]) -> None:
         state = self._states[sequence]
         accepted = takewhile(state.cached.__contains__, (state.sent[node] for node in path))
-        self.model.cache.move(state.table.keep([state.cached[node] for node in accepted]))
+        if moves := state.table.keep([state.cached[node] for node in accepted]):
+            self._moves.append(moves)
         self._states[sequence] = _State(state.table)
 
     def close(self, sequence: Sequence) -> None:
         self._states.pop(sequence).table.release()
+
+    def _forward(self, spans: list[Span]) -> Tensor:
+        self.model.move(self._moves)
+        self._moves = []
+        return self.model.forward(spans)
 
     def _pending(self, sequence: Sequence) -> list[int]:
         tokens = sequence.tokens[self._states[sequence].table.length :]

@@ -1,110 +1,93 @@
-"""A loaded model with its KV cache: spans in, logits out."""
+"""A loaded model with its KV pages, on any device: spans in, logits out."""
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 
-import psutil
 import torch
 from torch import Tensor
 
-from draftwire.batch import Layout, Span
-from draftwire.errors import StartupError
-from draftwire.model.assembly import assemble, skeleton
+from draftwire.batch import Span
 from draftwire.model.checkpoint import Checkpoint
+from draftwire.model.device import Capacity, open_device
+from draftwire.model.memory import plan_memory
+from draftwire.model.skeleton import KvShape, skeleton
 from draftwire.model.weights import Weights
-from draftwire.ops import native
-from draftwire.ops.attention import KvCache, PagedBatch
-from draftwire.pages import PAGE_SIZE, PagePool, PageTable, pages_for
-from draftwire.settings import Dtype, ModelSettings
+from draftwire.ops.sampling import Draw
+from draftwire.pages import PAGE_SIZE, Move, PagePool, PageTable
+from draftwire.sampling import Sampling
+from draftwire.settings import ModelSettings
+from draftwire.tree import Tree
 
 log = logging.getLogger(__name__)
 
 
 class ModelRunner:
     def __init__(
-        self, settings: ModelSettings, progress: Callable[[str], None] = lambda _: None
+        self,
+        settings: ModelSettings,
+        progress: Callable[[str], None] = lambda _: None,
+        *,
+        draft: bool = False,
     ) -> None:
-        # The kernels have their own threads, which torch's would fight by spinning while idle.
-        torch.set_num_threads(1)
+        self.device = device = open_device(settings.device)
         self.checkpoint = checkpoint = Checkpoint(settings.name, settings.revision)
         config = checkpoint.config
         self.vocab_size: int = config.vocab_size
+        self.prefill_chunk = settings.prefill_chunk or device.prefill_chunk
         with checkpoint.reading():
-            self._model = skeleton(config)
-            shape = {
-                "layers": config.num_hidden_layers,
-                "kv_heads": config.num_key_value_heads,
-                "head_dim": self._model.model.layers[0].self_attn.head_dim,
-            }
-            as_bf16 = settings.dtype == Dtype.BFLOAT16 or (
-                settings.dtype == Dtype.AUTO and config.dtype == torch.bfloat16
+            model = skeleton(config, device.attention)
+            self.dtype, kv_dtype = device.dtypes(settings.dtype, config.dtype)
+            working = device.working_bytes(
+                config, self.dtype, settings.max_batch, self.prefill_chunk
             )
-            pages, self.max_context = plan_memory(
+            plan = partial(
+                plan_memory,
                 settings,
-                model_context=config.max_position_embeddings,
-                weight_bytes=self._model.num_parameters() * (2 if as_bf16 else 4),
-                page_bytes=KvCache.page_bytes(**shape),
-                available=psutil.virtual_memory().available,
+                page_bytes=KvShape.of(model).page_bytes(kv_dtype),
+                default_limit=device.draft_kv_bytes if draft else None,
             )
-            weights = Weights(checkpoint.weight_files(progress), settings.dtype, progress)
-            assemble(self._model, weights, positions=self.max_context)
-            self.cache = KvCache(pages=pages, **shape)
+            # What cannot fit is refused before the download.
+            _, context = plan(
+                model_context=config.max_position_embeddings,
+                needed=model.num_parameters() * self.dtype.itemsize + working,
+                available=device.free_memory(),
+            )
+            weights = Weights(checkpoint.weight_files(progress), model, settings.dtype, progress)
+            self.model = device.load(model, weights, self.dtype, context)
+            if weights.unread:
+                raise ValueError(f"its tensor {min(weights.unread)} has no place in the model")
+            # Measured again, since the other service may have loaded onto this device meanwhile.
+            pages, self.max_context = plan(
+                model_context=context, needed=working, available=device.free_memory()
+            )
+            self.model.allocate(Capacity(pages, settings.max_batch, self.prefill_chunk))
             self.pool = PagePool(pages)
             self._warm_up()
         log.info(
-            "loaded %s: %s kernels on %d threads, context of %d tokens, KV capacity of %d tokens",
+            "loaded %s: %s, context of %d tokens, KV capacity of %d tokens",
             settings.name,
-            native.INSTRUCTION_SETS[0],
-            native.THREADS,
+            device.description,
             self.max_context,
             pages * PAGE_SIZE,
         )
 
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span]) -> Tensor:
-        """Runs all the spans as one packed row. Returns [sum of their logit_rows, vocab]."""
-        layout = Layout.of(spans)
-        hidden = self._model.model(
-            input_ids=torch.tensor([[token for span in spans for token in span.tokens]]),
-            position_ids=torch.from_numpy(layout.positions).long()[None],
-            use_cache=False,
-            paged=PagedBatch(self.cache, layout),
-        ).last_hidden_state[0]
-        ends = zip(spans, layout.row_starts[1:].tolist(), strict=True)
-        rows = [row for span, end in ends for row in range(end - span.logit_rows, end)]
-        logits: Tensor = self._model.lm_head(hidden[rows])
+        """Runs the spans together. Returns [sum of their logit_rows, vocab]."""
+        logits = self.model.forward(spans)
+        if not len(logits):  # with no result to wait for, prefills would pile up on a GPU
+            self.device.synchronize()
         return logits
+
+    def move(self, paths: Sequence[Sequence[Move]]) -> None:
+        """Makes the moves of several sequences, each as one `PageTable.keep` gave them."""
+        if paths := [path for path in paths if path]:
+            self.model.move(paths)
 
     def _warm_up(self) -> None:
         table = PageTable(self.pool)
         table.reserve(1)
-        self.forward([table.extend([0], logit_rows=1)])
+        logits = self.forward([table.extend([0], logit_rows=1)])
+        self.device.sampler.verify(logits, [Tree()], [Draw(Sampling(), 1)])
         table.release()
-
-
-def plan_memory(
-    settings: ModelSettings,
-    *,
-    model_context: int,
-    weight_bytes: int,
-    page_bytes: int,
-    available: int,
-) -> tuple[int, int]:
-    """The number of KV pages, and the context limit. One sequence of that length always fits."""
-    context = settings.max_context or model_context
-    if context > model_context:
-        raise StartupError(
-            f"--max-context {context} is beyond the {model_context} tokens of {settings.name}"
-        )
-    if weight_bytes > available:
-        raise StartupError(
-            f"{settings.name} needs {weight_bytes / 1e9:.1f} GB at --dtype {settings.dtype},"
-            f" and {available / 1e9:.1f} GB are free"
-        )
-    pages = int((available - weight_bytes) * settings.memory_fraction) // page_bytes
-    if pages < pages_for(settings.max_context or 1):
-        raise StartupError(
-            f"--memory-fraction {settings.memory_fraction} holds the KV of {pages * PAGE_SIZE}"
-            f" tokens, and a sequence may have {context}: raise it, or lower --max-context"
-        )
-    return min(pages, settings.max_batch * pages_for(context)), min(context, pages * PAGE_SIZE)

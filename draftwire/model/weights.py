@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -11,13 +12,16 @@ from draftwire.settings import Dtype
 
 
 class Weights:
-    """Hands out each tensor once.
+    """Hands out each tensor once, as bf16 or fp32, for the skeleton's module that it belongs to.
 
     A file is mapped anew for every tensor and unmapped when that is dropped. With
     `from_pretrained` the whole mapped file would stay resident beside our packed copy.
     """
 
-    def __init__(self, files: list[Path], dtype: Dtype, progress: Callable[[str], None]) -> None:
+    def __init__(
+        self, files: list[Path], skeleton: Any, dtype: Dtype, progress: Callable[[str], None]
+    ) -> None:
+        self._names = {module: name for name, module in skeleton.named_modules()}
         self._dtype, self._progress = dtype, progress
         self.unread: dict[str, Path] = {}
         for file in files:
@@ -26,9 +30,23 @@ class Weights:
             # Older checkpoints store the rotary frequencies, which follow from the configuration.
             self.unread |= {name: file for name in names if not name.endswith("inv_freq")}
         self._count = len(self.unread)
+        self.tied = skeleton.config.tie_word_embeddings and "lm_head.weight" not in self.unread
 
-    def take(self, name: str, shape: torch.Size) -> Tensor:
-        """The tensor as bf16 or fp32."""
+    def weight(self, *modules: Any) -> Tensor:
+        """The weights of several modules, one below the other."""
+        return self._join(modules, "weight")
+
+    def bias(self, *modules: Any) -> Tensor | None:
+        return None if getattr(modules[0], "bias", None) is None else self._join(modules, "bias")
+
+    def _join(self, modules: tuple[Any, ...], kind: str) -> Tensor:
+        tensors = [
+            self._take(f"{self._names[module]}.{kind}", getattr(module, kind).shape)
+            for module in modules
+        ]
+        return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+
+    def _take(self, name: str, shape: torch.Size) -> Tensor:
         if name not in self.unread:
             raise ValueError(f"it lacks the tensor {name}")
         with safe_open(self.unread.pop(name), "pt") as tensors:

@@ -1,1 +1,1 @@
-"""Bindings of the compiled kernels, each beside the torch reference that specifies it."""
+"""What the kernels of every device take and give, and their torch references."""

@@ -11,12 +11,13 @@ namespace {
 
 using namespace nb::literals;
 using Ints = Array<const int, 1>;
-using Logits = Array<const float, 2>;
-using SettingsBytes = Array<const uint8_t, 1>;
+using Rows = Array<const float, 2>;
+using SettingsWords = Array<const int, 2>;
 
-const Settings* checked_settings(const SettingsBytes& bytes, size_t count) {
-  require(bytes.size() == count * sizeof(Settings), "the settings do not fit the batch");
-  return reinterpret_cast<const Settings*>(bytes.data());
+const Settings* checked_settings(const SettingsWords& words, size_t count) {
+  require(has_shape(words, {count, sizeof(Settings) / sizeof(int)}),
+          "the settings do not fit the batch");
+  return reinterpret_cast<const Settings*>(words.data());
 }
 
 bool are_starts(const Ints& starts, size_t total) {
@@ -29,24 +30,35 @@ bool are_tokens(const Ints& tokens, int vocab) {
                      [=](int t) { return t >= 0 && t < vocab; });
 }
 
-void apply_probabilities(const Logits& logits, const SettingsBytes& bytes,
+Logits<Float32> logits_of(const Rows& rows) {
+  return {reinterpret_cast<const Float32*>(rows.data()), int(rows.shape(1)), rows.shape(1)};
+}
+
+int* thread_scratch(size_t vocab) {
+  thread_local std::vector<int> scratch;
+  scratch.resize(kScratchWords * vocab);
+  return scratch.data();
+}
+
+void apply_probabilities(const Rows& logits, const SettingsWords& words,
                          const Array<float, 2>& out) {
   require(logits.shape(1) > 0 && has_shape(out, {logits.shape(0), logits.shape(1)}),
           "out must have the logits' shape");
-  const Settings* settings = checked_settings(bytes, logits.shape(0));
+  const Settings* settings = checked_settings(words, logits.shape(0));
   parallel_for(logits.shape(0), [&](int row) {
     const SerialBlock block;
-    probabilities(block, &logits(row, 0), logits.shape(1), settings[row], &out(row, 0));
+    probabilities(block, logits_of(logits).from_row(row), settings[row],
+                  thread_scratch(logits.shape(1)), &out(row, 0));
   });
 }
 
-void apply_verify(const Logits& logits, const SettingsBytes& bytes, const Ints& row_starts,
+void apply_verify(const Rows& logits, const SettingsWords& words, const Ints& row_starts,
                   const Ints& parents, const Ints& tokens, const Ints& drawn,
                   const Ints& proposal_starts, const Ints& proposal_tokens,
                   const Array<const float, 1>& draft_probs, const Array<int, 2>& out) {
   const size_t rows = logits.shape(0), trees = out.shape(0);
   const int vocab = logits.shape(1);
-  const Settings* settings = checked_settings(bytes, trees);
+  const Settings* settings = checked_settings(words, trees);
   require(out.shape(1) == 2 && row_starts.size() == trees + 1 && are_starts(row_starts, rows),
           "the trees do not fit the logits");
   require(parents.size() == rows && tokens.size() == rows && drawn.size() == rows,
@@ -60,20 +72,13 @@ void apply_verify(const Logits& logits, const SettingsBytes& bytes, const Ints& 
   for (size_t i = 0; i < trees; ++i)
     require(row_starts(i) < row_starts(i + 1), "a tree has no root");
 
+  const Forest forest{row_starts.data(), parents.data(),         tokens.data(),
+                      drawn.data(),      proposal_starts.data(), proposal_tokens.data(),
+                      draft_probs.data()};
   parallel_for(trees, [&](int i) {
-    const int root = row_starts(i);
-    const Tree tree{row_starts(i + 1) - root,
-                    &logits(root, 0),
-                    &parents(root),
-                    &tokens(root),
-                    &drawn(root),
-                    &proposal_starts(root),
-                    proposal_tokens.data(),
-                    draft_probs.data()};
-    thread_local std::vector<float> scratch;
-    scratch.resize(vocab);
     const SerialBlock block;
-    const Outcome outcome = verify(block, tree, vocab, settings[i], scratch.data());
+    const Outcome outcome =
+        verify(block, forest, i, logits_of(logits), settings[i], thread_scratch(vocab));
     out(i, 0) = outcome.last_row;
     out(i, 1) = outcome.token;
   });

@@ -12,6 +12,17 @@ struct SerialBlock {
     for (int i = 0; i < n; ++i) f(i);
   }
 
+  template <class Keep, class Put>
+  int gather(int n, Keep keep, Put put) const {
+    int count = 0;
+    for (int i = 0; i < n; ++i) {
+      if (keep(i)) put(count++, i);
+    }
+    return count;
+  }
+
+  void sync() const {}
+
   // Term i joins partial sum i % kWays, so the order of additions depends on n alone.
   template <class F>
   double sum(int n, F f) const {

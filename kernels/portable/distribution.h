@@ -1,13 +1,21 @@
 // One row of logits to a distribution, and a draw from it. The vocabulary is never sorted.
 //
+// A cheap bound first picks out the candidates, the tokens that might pass the filters. They are
+// usually few, and all later work reads only them.
+//
 // The code is written against a Block: a team of threads that all run it together.
-//   block.each(n, f)   calls f(i) for every i below n; its writes are then visible to the team
-//   block.sum(n, f)    the sum of f(i), as a double, given to every thread
-//   block.count(n, f)  how many f(i) are true
-//   block.max(n, f)    the largest of the integers f(i)
-// Control flow depends only on those results, so the threads of a block never diverge.
+//   block.each(n, f)            calls f(i) for every i below n
+//   block.gather(n, keep, put)  calls put(slot, i) for every i with keep(i), and counts them;
+//                               slots run from 0, in an order that is the same in every run
+//   block.sum(n, f)             the sum of the floats f(i), as a double
+//   block.count(n, f)           how many f(i) are true
+//   block.max(n, f)             the largest of the integers f(i)
+//   block.sync()                does nothing else
+// Each call ends when every thread has made it, and gives all of them the same result. Control flow
+// depends only on those results, so the threads of a block never diverge.
 #pragma once
 
+#include "logits.h"
 #include "math.h"
 #include "random.h"
 
@@ -29,103 +37,147 @@ constexpr int kNoToken = -1;  // the row has no distribution: it holds NaN or +i
 // The last word of a Philox counter, which keeps the two uses of one key apart.
 enum Purpose : u32 { kNoise = 0, kAcceptance = 1 };
 
-// The first index of the largest value.
-template <class Block>
-PORTABLE int argmax(Block& block, const float* values, int n) {
-  const int top = block.max(n, [=](int i) { return rank_of(values[i]); });
-  if (top >= kInfinityRank || top == -kInfinityRank) return kNoToken;
-  return n - block.max(n, [=](int i) { return rank_of(values[i]) == top ? n - i : 0; });
+constexpr int kScratchWords = 4;  // for each token of the vocabulary
+
+// The tokens whose logits reach `floor`, as parallel arrays in one block's scratch memory.
+struct Candidates {
+  int* scratch;
+  int vocab;
+  int count = 0;
+  float floor = 0;
+
+  PORTABLE int* tokens() const { return scratch; }
+  PORTABLE int* slots() const { return scratch + vocab; }  // by token; set for candidates only
+  PORTABLE float* logits() const { return reinterpret_cast<float*>(scratch + 2 * vocab); }
+  PORTABLE float* weights() const { return reinterpret_cast<float*>(scratch + 3 * vocab); }
+};
+
+PORTABLE bool is_finite(int rank) { return rank < kInfinityRank && rank > -kInfinityRank; }
+
+// The first token with the largest logit.
+template <class Block, class Format>
+PORTABLE int argmax(Block& block, const Logits<Format> logits) {
+  const int n = logits.vocab, top = block.max(n, [=](int t) { return rank_of(logits[t]); });
+  if (!is_finite(top)) return kNoToken;
+  return n - block.max(n, [=](int t) { return rank_of(logits[t]) == top ? n - t : 0; });
 }
 
-// The highest rank in [low, high] at which `enough` holds. It must hold at `low`.
-template <class Enough>
-PORTABLE int highest_rank(int low, int high, Enough enough) {
+// By bisection, the highest logit in [lowest, highest] at which `enough` holds; else `lowest`.
+template <class Format, class Enough>
+PORTABLE float highest_cut(float lowest, float highest, Enough enough) {
+  constexpr int kStep = 1 << Format::kSpareBits;
+  int low = rank_of(lowest) >> Format::kSpareBits, high = rank_of(highest) >> Format::kSpareBits;
   while (low < high) {
     const int middle = low + int((u32(high) - u32(low) + 1) / 2);
-    if (enough(middle))
+    if (enough(value_of(middle * kStep)))
       low = middle;
     else
       high = middle - 1;
   }
-  return low;
+  return value_of(low * kStep);
 }
 
 template <class Block>
-PORTABLE double total_of(Block& block, const float* weights, int vocab) {
-  return block.sum(vocab, [=](int t) { return weights[t]; });
+PORTABLE double total_of(Block& block, const Candidates& found) {
+  const float* weights = found.weights();
+  return block.sum(found.count, [=](int i) { return weights[i]; });
 }
 
-// Writes weights proportional to the probabilities after temperature, top-k, top-p and min-p,
-// in that order. Tokens that tie at a cut are all kept. False if the row has no distribution.
-template <class Block>
-PORTABLE bool weigh(Block& block, const float* logits, int vocab, const Settings& settings,
-                    float* weights) {
-  const int best = argmax(block, logits, vocab);
-  if (best == kNoToken) return false;
-  if (settings.temperature == 0) {
-    block.each(vocab, [=](int t) { weights[t] = t == best ? 1.0f : 0.0f; });
-    return true;
+// Finds the candidates, with weights proportional to their probabilities after temperature,
+// top-k, top-p and min-p, in that order. Tokens that tie at a cut are all kept. False if the row
+// has no distribution. The temperature must be above 0.
+template <class Block, class Format>
+PORTABLE bool weigh(Block& block, const Logits<Format> row, const Settings& settings,
+                    Candidates& found) {
+  const int vocab = row.vocab, top_rank = block.max(vocab, [=](int t) { return rank_of(row[t]); });
+  if (!is_finite(top_rank)) return false;
+  const float top = value_of(top_rank), temperature = settings.temperature, min_p = settings.min_p;
+  const float sharpness = 1 / temperature;
+  const auto weight = [=](float logit) { return exp_nonpositive((logit - top) * sharpness); };
+
+  int *tokens = found.tokens(), *slots = found.slots();
+  float *logits = found.logits(), *weights = found.weights();
+  const auto gather_within = [&](float gap) {
+    const float floor = found.floor = top - gap;
+    found.count = block.gather(
+        vocab, [=](int t) { return row[t] >= floor; },
+        [=](int slot, int t) { tokens[slot] = t, slots[t] = slot, logits[slot] = row[t]; });
+  };
+  const auto mass_from = [&](float cut) {
+    return block.sum(found.count, [=](int i) { return weights[i] * float(logits[i] >= cut); });
+  };
+
+  const bool by_top_k = settings.top_k > 0 && settings.top_k < vocab;
+  double mass = 0;  // of all that top-k keeps
+  if (by_top_k) {
+    const float widest = -temperature * log_below(0);  // beyond it, every weight is 0
+    float gap = 4;
+    do gather_within(gap *= 2);
+    while (found.count < settings.top_k && gap < widest);
+  } else {
+    if (settings.top_p < 1) mass = block.sum(vocab, [=](int t) { return weight(row[t]); });
+    // Tokens lighter than this hold too little, all together, for top-p to need any of them.
+    const float negligible = float((1 - settings.top_p) * mass / vocab);
+    gather_within(-temperature * log_below(min_p > negligible ? min_p : negligible));
   }
-  const float top = logits[best], temperature = settings.temperature, min_p = settings.min_p;
-  block.each(vocab, [=](int t) { weights[t] = exp_nonpositive((logits[t] - top) / temperature); });
+  block.each(found.count, [=](int i) { weights[i] = weight(logits[i]); });
 
   // Cuts are made on logits, because distinct logits can round to one weight.
-  int cut = -kInfinityRank;
-  if (settings.top_k > 0 && settings.top_k < vocab) {
-    cut = highest_rank(cut, rank_of(top), [&](int rank) {
-      const float floor = value_of(rank);
-      return block.count(vocab, [=](int t) { return logits[t] >= floor; }) >= settings.top_k;
+  float cut = found.floor;
+  if (by_top_k) {
+    cut = highest_cut<Format>(cut, top, [&](float floor) {
+      return block.count(found.count, [=](int i) { return logits[i] >= floor; }) >= settings.top_k;
     });
+    if (settings.top_p < 1) mass = mass_from(cut);
   }
   if (settings.top_p < 1) {
-    const auto mass_from = [&](int rank) {
-      const float floor = value_of(rank);
-      return block.sum(vocab, [=](int t) { return weights[t] * float(logits[t] >= floor); });
-    };
-    const double wanted = settings.top_p * mass_from(cut);
-    cut = highest_rank(cut, rank_of(top), [&](int rank) { return mass_from(rank) >= wanted; });
+    const double wanted = settings.top_p * mass;
+    cut = highest_cut<Format>(cut, top, [&](float floor) { return mass_from(floor) >= wanted; });
   }
-  const float floor = value_of(cut);
-  block.each(vocab,
-             [=](int t) { weights[t] *= float((logits[t] >= floor) & (weights[t] >= min_p)); });
+  block.each(found.count,
+             [=](int i) { weights[i] *= float((logits[i] >= cut) & (weights[i] >= min_p)); });
   return true;
 }
 
 // Divides each weight by its token's exponential variate. In logarithms that adds Gumbel noise,
 // so the largest result is a draw from the distribution.
 template <class Block>
-PORTABLE void add_noise(Block& block, float* weights, int vocab, u64 key, int position) {
-  // The counter's third word is the sample index, 0 for a request with one sample.
-  const auto words = [=](int group) {
-    return philox(key, {{u32(group), u32(position), 0, kNoise}});
-  };
-  block.each(vocab / 4, [=](int group) {
-    const Words four = words(group);
-    for (int i = 0; i < 4; ++i) weights[4 * group + i] /= exponential(four.at[i]);
+PORTABLE void add_noise(Block& block, const Candidates& found, u64 key, int position) {
+  const int* tokens = found.tokens();
+  float* weights = found.weights();
+  block.each(found.count, [=](int i) {
+    const u32 token = tokens[i];
+    // The counter's third word is the sample index, 0 for a request with one sample.
+    const Words four = philox(key, {{token / 4, u32(position), 0, kNoise}});
+    const u32 even = token & 2 ? four.at[2] : four.at[0], odd = token & 2 ? four.at[3] : four.at[1];
+    weights[i] /= exponential(token & 1 ? odd : even);
   });
-  block.each(vocab % 4,
-             [=](int i) { weights[vocab / 4 * 4 + i] /= exponential(words(vocab / 4).at[i]); });
 }
 
 // Draws a token, and spoils the weights.
 template <class Block>
-PORTABLE int draw(Block& block, float* weights, int vocab, u64 key, int position) {
-  add_noise(block, weights, vocab, key, position);
-  return argmax(block, weights, vocab);
+PORTABLE int draw(Block& block, const Candidates& found, u64 key, int position) {
+  add_noise(block, found, key, position);
+  const int* tokens = found.tokens();
+  const float* weights = found.weights();
+  const int n = found.vocab,
+            top = block.max(found.count, [=](int i) { return rank_of(weights[i]); });
+  return n - block.max(found.count,
+                       [=](int i) { return (n - tokens[i]) * (rank_of(weights[i]) == top); });
 }
 
 // Writes a row's probabilities, divided by the noise if that is shared. A row with none is all
 // zeros.
-template <class Block>
-PORTABLE void probabilities(Block& block, const float* logits, int vocab, const Settings& settings,
-                            float* out) {
-  if (!weigh(block, logits, vocab, settings, out)) {
-    block.each(vocab, [=](int t) { out[t] = 0; });
-    return;
-  }
-  const float scale = float(1 / total_of(block, out, vocab));
-  block.each(vocab, [=](int t) { out[t] *= scale; });
-  if (settings.shared_noise) add_noise(block, out, vocab, settings.key, settings.position);
+template <class Block, class Format>
+PORTABLE void probabilities(Block& block, const Logits<Format> row, const Settings& settings,
+                            int* scratch, float* out) {
+  const int best = settings.temperature == 0 ? argmax(block, row) : kNoToken;
+  block.each(row.vocab, [=](int t) { out[t] = t == best; });
+  Candidates found{scratch, row.vocab};
+  if (settings.temperature == 0 || !weigh(block, row, settings, found)) return;
+  const float scale = float(1 / total_of(block, found));
+  if (settings.shared_noise) add_noise(block, found, settings.key, settings.position);
+  block.each(found.count, [=](int i) { out[found.tokens()[i]] = found.weights()[i] * scale; });
 }
 
 }  // namespace draftwire

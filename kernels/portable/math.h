@@ -56,4 +56,7 @@ PORTABLE float exp_nonpositive(float x) {
   return x < -87.0f ? 0.0f : series * power_of_two;
 }
 
+// A number below log(x), by less than 1.4 for a normal x. At 0 it is below all that exp can give.
+PORTABLE float log_below(float x) { return float((bits_as<int>(x) >> 23) - 128) * 0.693147181f; }
+
 }  // namespace draftwire

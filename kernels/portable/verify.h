@@ -7,11 +7,11 @@
 
 namespace draftwire {
 
-// Row 0 is the root, the last committed token. Parents precede their children, and siblings
-// stand in the order in which they were drawn.
-struct Tree {
-  int rows;
-  const float* logits;         // [rows, vocab], the target's
+// A batch of trees, each as the rows from its root to the next root. Parents precede their
+// children, and siblings stand in the order in which they were drawn. Mirrored by Forest in
+// draftwire/ops/sampling.py.
+struct Forest {
+  const int* row_starts;       // [trees + 1]
   const int* parents;          // [rows]
   const int* tokens;           // [rows]
   const int* drawn;            // [rows], 1 if drawn from the parent's proposal, 0 if chosen
@@ -20,94 +20,117 @@ struct Tree {
   const float* draft_probs;
 };
 
-// What happens at one row: the walk descends to `child`, or ends with `token` if that is 0.
+constexpr int kNoChild = -1;
+constexpr int kNoResidual = -2;  // no child was accepted, and rounding left nothing to draw from
+
+// What happens at one row: the walk descends to `child`, or ends with `token`.
 struct Move {
   int child;
   int token;
 };
 
 struct Outcome {
-  int last_row;  // of the accepted path
+  int last_row;  // of the accepted path, counted from the root
   int token;     // the target's own token after it, or kNoToken
 };
 
-template <class Block>
-PORTABLE Move by_shared_noise(Block& block, const Tree& tree, int row, int position, int vocab,
-                              const Settings& settings, float* weights) {
-  const float* logits = tree.logits + u64(row) * vocab;
-  int token = kNoToken;
-  if (settings.temperature == 0) {
-    token = argmax(block, logits, vocab);
-  } else if (weigh(block, logits, vocab, settings, weights)) {
-    token = draw(block, weights, vocab, settings.key, position);
+// Where a walk stands.
+struct Place {
+  int root;
+  int row;
+  int end;       // of its tree's rows
+  int position;  // of the token that the row predicts
+};
+
+// The shared-noise rule: descend if a child holds the target's token.
+PORTABLE Move follow(const Forest& forest, const Place at, int token) {
+  for (int child = at.row + 1; child < at.end; ++child) {
+    if (forest.parents[child] == at.row && forest.tokens[child] == token) return {child, token};
   }
-  for (int child = row + 1; child < tree.rows; ++child) {
-    if (tree.parents[child] == row && tree.tokens[child] == token) return {child, token};
-  }
-  return {0, token};
+  return {kNoChild, token};
 }
 
 // Whether a sibling before `child` holds `token`, which has therefore left the proposal.
-PORTABLE bool taken(const Tree& tree, int child, int token) {
-  for (int other = tree.parents[child] + 1; other < child; ++other) {
-    if (tree.parents[other] == tree.parents[child] && tree.tokens[other] == token) return true;
+PORTABLE bool taken(const Forest& forest, int child, int token) {
+  const int parent = forest.parents[child];
+  for (int other = parent + 1; other < child; ++other) {
+    if (forest.parents[other] == parent && forest.tokens[other] == token) return true;
   }
   return false;
 }
 
-template <class Block>
-PORTABLE Move by_rejection(Block& block, const Tree& tree, int row, int position, int vocab,
-                           const Settings& settings, float* residual) {
-  const float* logits = tree.logits + u64(row) * vocab;
-  if (!weigh(block, logits, vocab, settings, residual)) return {0, kNoToken};
-  const int start = tree.proposal_starts[row], size = tree.proposal_starts[row + 1] - start;
-  const int* proposed = tree.proposal_tokens + start;
-  double total = total_of(block, residual, vocab);  // the residual is left unnormalised
+// The rejection rule: gives the accepted child. The candidates' weights serve as the residual,
+// which is left unnormalised.
+template <class Block, class Format>
+PORTABLE int reject_in_turn(Block& block, const Forest& forest, const Place at,
+                            const Logits<Format> logits, u64 key, const Candidates& found) {
+  const auto residual_of = [&](int token) {
+    return logits[token] >= found.floor ? found.weights() + found.slots()[token] : nullptr;
+  };
+  const auto reduce = [&](int token, double by) {
+    if (float* residual = residual_of(token)) *residual = *residual > by ? *residual - by : 0;
+  };
+  const int start = forest.proposal_starts[at.row];
+  const int size = forest.proposal_starts[at.row + 1] - start;
+  const int* proposed = forest.proposal_tokens + start;
+  double total = total_of(block, found);
 
-  for (int child = row + 1; child < tree.rows; ++child) {
-    if (tree.parents[child] != row) continue;
-    const int token = tree.tokens[child];
+  for (int child = at.row + 1; child < at.end; ++child) {
+    if (forest.parents[child] != at.row) continue;
+    const int token = forest.tokens[child];
     const auto left = [&](int i) {
-      return taken(tree, child, proposed[i]) ? 0.0f : tree.draft_probs[start + i];
+      return taken(forest, child, proposed[i]) ? 0.0f : forest.draft_probs[start + i];
     };
     double mass = 1, draft_prob = 1;
-    if (tree.drawn[child]) {
+    if (forest.drawn[child]) {
       mass = block.sum(size, left);
       draft_prob =
           block.sum(size, [&](int i) { return proposed[i] == token ? left(i) : 0.0f; }) / mass;
     }
-    // Read through a reduction, so that no thread rewrites the residual before all have read it.
-    const double target_prob = block.sum(1, [&](int) { return residual[token]; }) / total;
-    const Words words = philox(settings.key, {{u32(child), u32(position), 0, kAcceptance}});
-    if (uniform(words.at[0]) * draft_prob < target_prob) return {child, token};
+    const float* residual = residual_of(token);
+    const double target_prob = residual ? *residual / total : 0;
+    block.sync();  // every thread has read the residual before any rewrites it
+    const Words counter = {{u32(child - at.root), u32(at.position), 0, kAcceptance}};
+    if (uniform(philox(key, counter).at[0]) * draft_prob < target_prob) return child;
 
-    if (tree.drawn[child]) {
-      block.each(size, [&](int i) {
-        const double rest = residual[proposed[i]] - total * left(i) / mass;
-        residual[proposed[i]] = rest > 0 ? float(rest) : 0.0f;
-      });
+    if (forest.drawn[child]) {
+      block.each(size, [&](int i) { reduce(proposed[i], total * left(i) / mass); });
     } else {
-      block.each(1, [&](int) { residual[token] = 0; });
+      block.each(1, [&](int) { reduce(token, 2 * total); });
     }
-    total = total_of(block, residual, vocab);
-    if (total == 0) {  // only rounding can empty it: draw from the target's own distribution
-      weigh(block, logits, vocab, settings, residual);
-      break;
-    }
+    total = total_of(block, found);
+    if (total == 0) return kNoResidual;
   }
-  return {0, draw(block, residual, vocab, settings.key, position)};
+  return kNoChild;
 }
 
-// `scratch` holds `vocab` floats.
-template <class Block>
-PORTABLE Outcome verify(Block& block, const Tree& tree, int vocab, const Settings& settings,
-                        float* scratch) {
-  for (int row = 0, position = settings.position;; ++position) {
-    const Move move = settings.shared_noise
-                          ? by_shared_noise(block, tree, row, position, vocab, settings, scratch)
-                          : by_rejection(block, tree, row, position, vocab, settings, scratch);
-    if (move.child == 0) return {row, move.token};
-    row = move.child;
+// Each of the large steps is called from one place, since a GPU inlines them all.
+template <class Block, class Format>
+PORTABLE Move step(Block& block, const Forest& forest, const Place at, const Logits<Format> logits,
+                   const Settings& settings, int* scratch) {
+  if (settings.temperature == 0) return follow(forest, at, argmax(block, logits));
+  Candidates found{scratch, logits.vocab};
+  // With no residual, a second round weighs the row again, to draw from the target itself.
+  for (bool rejecting = !settings.shared_noise;; rejecting = false) {
+    if (!weigh(block, logits, settings, found)) return {kNoChild, kNoToken};
+    if (!rejecting) break;
+    const int child = reject_in_turn(block, forest, at, logits, settings.key, found);
+    if (child == kNoChild) break;
+    if (child != kNoResidual) return {child, forest.tokens[child]};
+  }
+  const int token = draw(block, found, settings.key, at.position);
+  return settings.shared_noise ? follow(forest, at, token) : Move{kNoChild, token};
+}
+
+// `scratch` holds kScratchWords for each token of the vocabulary.
+template <class Block, class Format>
+PORTABLE Outcome verify(Block& block, const Forest& forest, int tree, const Logits<Format> logits,
+                        const Settings& settings, int* scratch) {
+  const int root = forest.row_starts[tree];
+  for (Place at{root, root, forest.row_starts[tree + 1], settings.position};; ++at.position) {
+    const Move move = step(block, forest, at, logits.from_row(at.row), settings, scratch);
+    if (move.child == kNoChild) return {at.row - root, move.token};
+    at.row = move.child;
   }
 }
 

@@ -7,7 +7,7 @@ import torch
 
 
 def load(instruction_set: str) -> Any:
-    return importlib.import_module(f"draftwire.ops._cpu_{instruction_set}")
+    return importlib.import_module(f"draftwire.cpu._cpu_{instruction_set}")
 
 
 INSTRUCTION_SETS: list[str] = load("baseline").instruction_sets()  # those that run here, best first

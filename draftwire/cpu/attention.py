@@ -5,23 +5,21 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from draftwire.batch import Layout
-from draftwire.ops import native
-from draftwire.ops.layers import as_rows
+from draftwire.cpu import native
+from draftwire.cpu.layers import as_rows
+from draftwire.cpu.layout import Layout
+from draftwire.model.skeleton import KvShape
 from draftwire.pages import PAGE_SIZE, Move
 
 
 class KvCache:
     """Every layer's keys and values, in fp32. A page takes memory when it is first written."""
 
-    def __init__(self, *, layers: int, pages: int, kv_heads: int, head_dim: int) -> None:
+    def __init__(self, shape: KvShape, pages: int) -> None:
+        layers, kv_heads, head_dim = shape.layers, shape.kv_heads, shape.head_dim
         self.keys = torch.empty(layers, pages, kv_heads, head_dim, PAGE_SIZE, dtype=torch.float32)
         self.values = self.keys.new_empty(layers, pages, kv_heads, PAGE_SIZE, head_dim)
         self.layers = list(zip(self.keys.numpy(), self.values.numpy(), strict=True))
-
-    @staticmethod
-    def page_bytes(*, layers: int, kv_heads: int, head_dim: int) -> int:
-        return 2 * layers * kv_heads * head_dim * PAGE_SIZE * torch.float32.itemsize
 
     def move(self, moves: Sequence[Move]) -> None:
         """Copies slots in all layers. Every source is read before any slot is written."""
@@ -50,13 +48,3 @@ class PagedBatch:
         heads, rows_in, rows_out = query.shape[1], as_rows(qkv.flatten(1)), as_rows(out.flatten(1))
         native.kernels.attend(rows_in, self.layout, keys, values, heads, scale, window, rows_out)
         return out
-
-
-def attention_reference(
-    query: Tensor, keys: Tensor, values: Tensor, *, scale: float, window: int
-) -> Tensor:
-    """One row's query [heads, head_dim] over its own context [positions, kv_heads, head_dim]."""
-    group = len(query) // keys.shape[1]
-    keys, values = (each[-window:].repeat_interleave(group, dim=1) for each in (keys, values))
-    probs = torch.softmax(torch.einsum("hd,phd->hp", query, keys) * scale, dim=-1)
-    return torch.einsum("hp,phd->hd", probs, values)

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from draftwire.ops import native
-from draftwire.ops.attention import PagedBatch
-from draftwire.ops.layers import Linear, RmsNorm, as_rows, gated_silu
+from draftwire.cpu import native
+from draftwire.cpu.attention import PagedBatch
+from draftwire.cpu.layers import Linear, RmsNorm, as_rows, gated_silu
 
 
 def paged_attention(
@@ -33,12 +32,9 @@ def paged_attention(
 
 
 class RotaryTable(nn.Module):
-    """The stock cosines and sines, computed once so that their bits cannot depend on the batch."""
-
-    def __init__(self, stock: nn.Module, positions: int) -> None:
+    def __init__(self, cos: Tensor, sin: Tensor) -> None:
         super().__init__()
-        cos, sin = stock(torch.empty(0, dtype=torch.float32), torch.arange(positions)[None])
-        self.cos, self.sin = cos[0], sin[0]
+        self.cos, self.sin = cos, sin
 
     def forward(self, _: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
         return self.cos[position_ids], self.sin[position_ids]

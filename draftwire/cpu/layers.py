@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from draftwire.ops import native
+from draftwire.cpu import native
 
 
 def as_rows(x: Tensor) -> NDArray[np.float32]:
@@ -28,10 +28,6 @@ class Linear(nn.Module):
         out = x.new_empty((*x.shape[:-1], self.outputs))
         self.packed.apply(as_rows(x), as_rows(out))
         return out
-
-
-def linear_reference(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return x @ weight.to(x.dtype).T + (0 if bias is None else bias.to(x.dtype))
 
 
 class Embedding(nn.Module):
@@ -58,16 +54,7 @@ class RmsNorm(nn.Module):
         return out
 
 
-def rms_norm_reference(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    return weight * x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
-
-
 def gated_silu(gate_up: Tensor) -> Tensor:
     out = gate_up.new_empty((*gate_up.shape[:-1], gate_up.shape[-1] // 2))
     native.kernels.gated_silu(as_rows(gate_up), as_rows(out))
     return out
-
-
-def gated_silu_reference(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=-1)
-    return gate * torch.sigmoid(gate) * up

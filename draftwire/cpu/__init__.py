@@ -1,0 +1,1 @@
+"""The CPU path: our C++ kernels inside a transformers model."""

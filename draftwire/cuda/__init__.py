@@ -1,0 +1,1 @@
+"""The CUDA path: CUDA C++ for sampling, and Triton and cuBLAS in graphs for the model."""

@@ -1,0 +1,118 @@
+"""A GPU as a device: every pass is one copy to a static buffer, and one replay of a CUDA graph."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from draftwire.batch import Span
+from draftwire.cuda.attention import tile_rows
+from draftwire.cuda.batch import Packed, Packer
+from draftwire.cuda.decoder import Decoder
+from draftwire.cuda.gpu import Gpu
+from draftwire.cuda.ops import MOST_BLOCKS, SCRATCH_WORDS
+from draftwire.cuda.sampling import CudaSampler, upload
+from draftwire.model.device import Capacity, Device, Model
+from draftwire.model.skeleton import KvShape
+from draftwire.model.weights import Weights
+from draftwire.pages import PAGE_SIZE, Move
+from draftwire.settings import Dtype
+
+ROWS_PER_SEQUENCE = 33  # a root and 32 nodes; a batch of larger trees takes more than one pass
+PROGRAMS_PER_PROCESSOR = 2  # attention is split until it has about this many
+
+
+class CudaModel(Model):
+    def __init__(
+        self, gpu: Gpu, skeleton: Any, weights: Weights, dtype: torch.dtype, context: int
+    ) -> None:
+        self.gpu, self._shape, self._config = gpu, KvShape.of(skeleton), skeleton.config
+        self._decoder = Decoder(skeleton, weights, dtype, gpu.device, context)
+
+    def allocate(self, capacity: Capacity) -> None:
+        gpu, shape, config, head = self.gpu, self._shape, self._config, self._decoder.head
+        group, slots = config.num_attention_heads // shape.kv_heads, capacity.pages * PAGE_SIZE
+        self._packer = packer = Packer(
+            max_rows=_most_rows(capacity.max_batch, capacity.prefill_chunk),
+            max_batch=capacity.max_batch,
+            pages=capacity.pages,
+            tile_rows=tile_rows(group, shape.head_dim, head.dtype),
+            spare_items=max(1, PROGRAMS_PER_PROCESSOR * gpu.processors // shape.kv_heads),
+        )
+        self.cache = head.new_empty((shape.layers, 2, slots, shape.kv_heads, shape.head_dim))
+        self._hidden = head.new_empty((packer.max_rows, config.hidden_size))
+        # Zeros are all padding, so the runs that capturing needs leave the cache alone.
+        self._buffer = torch.zeros(packer.buffer_words, dtype=torch.int32, device=gpu.device)
+        self._batches = {rows: packer.view(self._buffer, rows) for rows in packer.buckets}
+        # The largest comes first, and the others reuse its memory.
+        self._graphs = {
+            rows: gpu.capture(partial(self._decoder.run, batch, self.cache, self._hidden[:rows]))
+            for rows, batch in reversed(self._batches.items())
+        }
+        # torch keeps what is freed. So this claims what a full batch will need, before the other
+        # service on this GPU can count it as free.
+        head.new_empty(_sampling_bytes(config, head.dtype, capacity.max_batch), dtype=torch.uint8)
+
+    def forward(self, spans: Sequence[Span]) -> Tensor:
+        logits = [self.replay(each) for each in self._packer.passes(spans)]
+        return logits[0] if len(logits) == 1 else torch.cat(logits)
+
+    def move(self, paths: Sequence[Sequence[Move]]) -> None:
+        starts = np.array([0, *accumulate(map(len, paths))], np.int32)
+        moves = np.array([move for path in paths for move in path], np.int32)
+        planes = self.cache.flatten(3).flatten(0, 1)
+        torch.ops.draftwire.move_kv(planes, *upload(self.gpu, starts, moves))
+
+    def replay(self, packed: Packed) -> Tensor:
+        self.gpu.upload(packed.words, self._buffer[: len(packed.words)])
+        self._graphs[packed.bucket]()
+        # Outside the graph, so that no logits are made for a prompt's rows.
+        rows = self._batches[packed.bucket].heap[: packed.logit_rows]
+        return linear(self._hidden.index_select(0, rows), self._decoder.head)
+
+
+class CudaDevice(Device):
+    attention = "eager"  # never run
+    prefill_chunk = 1024
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu, self.description, self.sampler = gpu, gpu.name, CudaSampler(gpu)
+        # A draft may load first, and must leave room for a target on the same GPU.
+        self.draft_kv_bytes = gpu.total_memory // 16
+
+    def dtypes(self, asked: Dtype, stored: torch.dtype | None) -> tuple[torch.dtype, torch.dtype]:
+        dtype = (stored or torch.float32) if asked == Dtype.AUTO else getattr(torch, asked)
+        return dtype, dtype
+
+    def working_bytes(
+        self, config: Any, dtype: torch.dtype, max_batch: int, prefill_chunk: int
+    ) -> int:
+        rows, width = _most_rows(max_batch, prefill_chunk), config.hidden_size
+        activations = rows * (3 * config.intermediate_size + 16 * width) * dtype.itemsize
+        rotary = 2 * config.max_position_embeddings * (width // config.num_attention_heads) * 4
+        return int(activations + rotary + _sampling_bytes(config, dtype, max_batch))
+
+    def free_memory(self) -> int:
+        return self.gpu.free_memory()
+
+    def synchronize(self) -> None:
+        self.gpu.synchronize()
+
+    def load(self, skeleton: Any, weights: Weights, dtype: torch.dtype, context: int) -> Model:
+        return CudaModel(self.gpu, skeleton, weights, dtype, context)
+
+
+def _most_rows(max_batch: int, prefill_chunk: int) -> int:
+    return max_batch * ROWS_PER_SEQUENCE + prefill_chunk
+
+
+def _sampling_bytes(config: Any, dtype: torch.dtype, max_batch: int) -> int:
+    """A full batch's logits, and the sampling kernels' scratch memory."""
+    logits = max_batch * ROWS_PER_SEQUENCE * dtype.itemsize
+    scratch = min(MOST_BLOCKS, 2 * max_batch) * SCRATCH_WORDS * 4
+    return int(config.vocab_size * (logits + scratch))

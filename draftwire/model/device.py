@@ -1,0 +1,85 @@
+"""What the model runner needs of a device, and the choice of one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftwire.batch import Span
+from draftwire.model.weights import Weights
+from draftwire.ops.sampling import Sampler
+from draftwire.pages import Move
+from draftwire.settings import Dtype
+
+OLDEST_GPU = (8, 0)
+
+
+@dataclass(frozen=True)
+class Capacity:
+    pages: int
+    max_batch: int
+    prefill_chunk: int
+
+
+class Model(ABC):
+    """A loaded model."""
+
+    @abstractmethod
+    def allocate(self, capacity: Capacity) -> None:
+        """Makes the KV cache and all else that a pass needs. It is called once, before any."""
+
+    @abstractmethod
+    def forward(self, spans: Sequence[Span]) -> Tensor:
+        """Returns [sum of the spans' logit_rows, vocab], which the device may still be writing."""
+
+    @abstractmethod
+    def move(self, paths: Sequence[Sequence[Move]]) -> None:
+        """Makes the moves of several sequences, each as one `PageTable.keep` gave them."""
+
+
+class Device(ABC):
+    description: str
+    sampler: Sampler
+    attention: str  # the attention implementation that the skeleton is built with
+    prefill_chunk: int  # the default
+    draft_kv_bytes: int | None = None  # the most that a draft's KV takes by default
+
+    @abstractmethod
+    def dtypes(self, asked: Dtype, stored: torch.dtype | None) -> tuple[torch.dtype, torch.dtype]:
+        """How the weights and the KV are held."""
+
+    def working_bytes(
+        self, config: Any, dtype: torch.dtype, max_batch: int, prefill_chunk: int
+    ) -> int:
+        """An estimate of what to set aside, beyond the weights and the KV, for the largest pass."""
+        return 0
+
+    @abstractmethod
+    def free_memory(self) -> int: ...
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits for all the work that has been asked for."""
+
+    @abstractmethod
+    def load(self, skeleton: Any, weights: Weights, dtype: torch.dtype, context: int) -> Model: ...
+
+
+def open_device(name: str) -> Device:
+    """Imports only the chosen path: the other's libraries may be absent."""
+    if name == "auto":
+        usable = torch.cuda.is_available() and torch.cuda.get_device_capability() >= OLDEST_GPU
+        name = "cuda" if usable else "cpu"
+    if name == "cpu":
+        from draftwire.cpu.device import CpuDevice
+
+        return CpuDevice()
+    from draftwire.cuda import gpu
+
+    found = gpu.Gpu(name)
+    from draftwire.cuda.device import CudaDevice
+
+    return CudaDevice(found)
