@@ -1,8 +1,10 @@
+# gpu-check takes PYTHON if that is given, else .venv if there is one, else python3.
+GPU_PYTHON := $(or $(PYTHON),$(wildcard .venv/bin/python),python3)
 PYTHON ?= python3
 PROMPT ?= Explain in three sentences why the sky is blue.
 BIN := .venv/bin
-KERNELS := $(wildcard kernels/CMakeLists.txt kernels/*/*.h kernels/*/*.cpp)
-SOURCES := $(filter-out %.txt,$(KERNELS))
+KERNELS := $(wildcard kernels/CMakeLists.txt kernels/*/*.h kernels/*/*.cpp kernels/*/*.cu)
+SOURCES := $(filter-out %.txt,$(KERNELS)) $(wildcard benchmarks/*/*.cpp tests/*/*.cpp)
 
 # Writes the stubs of proto/ under the folder $(1).
 protoc = $(BIN)/python -m grpc_tools.protoc -Iproto \
@@ -11,7 +13,7 @@ protoc = $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/draftwire/v1/*.proto
 
-.PHONY: run test check check-install format stubs install
+.PHONY: run test check check-install gpu-check format stubs install
 
 run: install
 	$(BIN)/draftwire generate --color "$(PROMPT)"
@@ -34,6 +36,9 @@ check: install
 # Installs the wheel, and the last commit by its git URL, and runs each outside the checkout.
 check-install: install
 	PYTHON=$(PYTHON) bash .ci/check-install
+
+gpu-check:
+	$(GPU_PYTHON) -m benchmarks.gpu $(OPTIONS)
 
 format: install
 	$(BIN)/ruff format .

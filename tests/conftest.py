@@ -1,28 +1,88 @@
-import pytest
-import uvloop
-from hypothesis import settings
+"""Imports here are late: gpu-check runs some of the tests with no CPU kernels built."""
 
-from draftwire.ops import native
-from tests.support.models import Zoo
+import os
+
+import pytest
+from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    about = "Test the CUDA path alone, on a GPU or on its host stand-in."
+    parser.addoption("--cuda", choices=["gpu", "host"], help=about)
+
+
+def pytest_configure(config):
+    if config.getoption("cuda") != "gpu":
+        os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+
+
+def pytest_generate_tests(metafunc):
+    """`kernels` is each CPU build that runs here. `sampler` is those, and the CUDA path."""
+    if {"kernels", "sampler"}.isdisjoint(metafunc.fixturenames):
+        return
+    builds = []
+    if not metafunc.config.getoption("cuda"):
+        from draftwire.cpu.native import INSTRUCTION_SETS as builds
+    for name, more in (("kernels", []), ("sampler", ["cuda"])):
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, builds + more, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("cuda") == "gpu":
+        items[:] = [item for item in items if not item.get_closest_marker("host_only")]
+
+
+@pytest.hookimpl(optionalhook=True)
 def pytest_asyncio_loop_factories(config, item):
+    import uvloop
+
     return {"uvloop": uvloop.new_event_loop}
 
 
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
+    from tests.support.models import Zoo
+
     return Zoo(tmp_path_factory.mktemp("models"))
 
 
-@pytest.fixture(params=native.INSTRUCTION_SETS)
-def kernels(request, monkeypatch):
-    """Runs the test on each build that this CPU can run, with an odd number of threads."""
+@pytest.fixture(scope="session")
+def gpu(pytestconfig):
+    """The GPU that `--device cuda` means from now on."""
+    from benchmarks.gpu import host
+    from draftwire.cuda import gpu
+
+    if pytestconfig.getoption("cuda") != "gpu":
+        host.install()
+    return gpu.Gpu("cuda")
+
+
+def use_build(request, monkeypatch):
+    """Switches to the CPU build that is the parameter, with an odd number of threads."""
+    from draftwire.cpu import native
+
     build = native.load(request.param)
     monkeypatch.setattr(native, "kernels", build)
     build.set_thread_count(3)
-    yield build
-    build.set_thread_count(native.THREADS)
+    request.addfinalizer(lambda: build.set_thread_count(native.THREADS))
+    return build
+
+
+kernels = pytest.fixture(use_build, name="kernels")
+
+
+@pytest.fixture
+def sampler(request, monkeypatch):
+    """Takes and gives tensors on the CPU, wherever it runs."""
+    if request.param == "cuda":
+        from tests.support.cuda import RoundTripSampler
+
+        return RoundTripSampler(request.getfixturevalue("gpu"))
+    from draftwire.cpu.sampling import CpuSampler
+
+    use_build(request, monkeypatch)
+    return CpuSampler()

@@ -187,6 +187,7 @@ def test_the_services_stop_even_if_their_launcher_is_killed(models):
         ("generate", "Missing argument"),
         ("serve --max-children 33", "--max-children must be at most 32"),
         ("verifier --device tpu", "--device tpu"),
+        ("generate hi --device cuda", "--device cuda (needs a CUDA build|does not exist)"),
         ("verifier --memory-fraction 2", "--memory-fraction"),
         ("verifier --port 9 --draft-port 9", "must differ"),
         ("drafter --verifier nowhere", "--verifier must be HOST:PORT"),
@@ -229,6 +230,7 @@ def test_only_the_default_target_gets_the_default_draft():
     groups = {"target": ModelOptions(revision="abc"), "drafting": DraftingOptions()}
     draft = PairOptions(**groups).drafter().model
     assert (draft.name, draft.revision) == (DEFAULT_DRAFT_MODEL, None)
+    assert PairOptions(draft_device="cuda:1", **groups).drafter().model.device == "cuda:1"
     assert PairOptions(model="another/model", **groups).drafter() is None
 
 

@@ -14,7 +14,6 @@ from draftwire.model.runner import ModelRunner
 from draftwire.settings import ModelSettings
 from draftwire.speculation import Hello, Welcome
 from draftwire.tree import MAX_NODES, MAX_PROPOSAL_TOKENS, Tree
-from draftwire.wire import speculation as wire
 from verifier_svc.drafters import Dismissal, Link
 from verifier_svc.engine import Engine
 from verifier_svc.settings import VerifierSettings
@@ -28,8 +27,7 @@ def greedy(prompt, max_tokens, **options):
 
 
 def model_drafter(name, limits=FULL_TREES, **options):
-    settings = ModelSettings(name, **options)
-    return ModelDrafter(ModelRunner(settings), limits, settings.prefill_chunk)
+    return ModelDrafter(ModelRunner(ModelSettings(name, **options), draft=True), limits)
 
 
 class ScriptedDrafter(Drafter):
@@ -78,7 +76,8 @@ class Answer:
 class Attached:
     """A drafter's end of a stream, with the messages that are on their way in each direction."""
 
-    def __init__(self, engine, drafter, max_nodes, max_sequences):
+    def __init__(self, engine, drafter, max_nodes, max_sequences, encoded):
+        self._encoded = encoded
         self._pool, self.inbox, self.outbox, self.dismissal = engine.drafters, [], [], None
         welcome = Welcome("target", engine.target.vocab_size, MAX_NODES, MAX_PROPOSAL_TOKENS)
         self.session = Session(drafter, welcome, self.outbox.append, np.random.default_rng(0))
@@ -92,12 +91,20 @@ class Attached:
             if isinstance(news, Dismissal):
                 self.dismissal = news
             else:
-                self.session.receive(wire.decode_verifier_events(wire.encode_verifier_events(news)))
+                self.session.receive(self._sent(news, "verifier"))
 
     def answer(self):
         while self.outbox:
-            message = wire.encode_drafter_events(self.outbox.pop(0))
-            self._pool.receive(self.link, wire.decode_drafter_events(message))
+            self._pool.receive(self.link, self._sent(self.outbox.pop(0), "drafter"))
+
+    def _sent(self, events, side):
+        if not self._encoded:
+            return events
+        from draftwire.wire import speculation as wire  # gpu-check may lack a protobuf for these
+
+        return getattr(wire, f"decode_{side}_events")(
+            getattr(wire, f"encode_{side}_events")(events)
+        )
 
     def settle(self):
         self.listen()
@@ -111,17 +118,19 @@ class Attached:
 
 
 class Lockstep:
-    def __init__(self, target, *, draft_timeout=600, **options):
+    def __init__(self, target, *, draft_timeout=600, encoded=True, **options):
         """`target` is a model's folder, or a runner to use again."""
         settings = ModelSettings(str(target), **options)
         self.target = ModelRunner(settings) if isinstance(target, str) else target
         self.engine = Engine(
             self.target, VerifierSettings(settings, draft_timeout=draft_timeout), Random(0)
         )
-        self.attached = []
+        self.attached, self._encoded = [], encoded
 
     def attach(self, drafter, *, max_nodes=FULL_TREES.nodes, max_sequences=64):
-        self.attached.append(Attached(self.engine, drafter, max_nodes, max_sequences))
+        self.attached.append(
+            Attached(self.engine, drafter, max_nodes, max_sequences, self._encoded)
+        )
         return self.attached[-1]
 
     def submit(self, request):

@@ -54,8 +54,10 @@ class History:
         self.rng, self.results, self.cancelled = rng, [], []
         limits = TreeLimits(rng.randint(1, 4), rng.randint(1, 4), rng.randint(1, 12), min_score=0)
         target.runner.pool, draft.runner.pool = (PagePool(rng.randint(5, 14)) for _ in range(2))
-        self.pair = Lockstep(target.runner, max_batch=4, prefill_chunk=rng.choice([3, 16, 64]))
-        method = ModelDrafter(draft.runner, limits, rng.choice([3, 16, 64]))
+        target.runner.prefill_chunk = rng.choice([3, 16, 64])
+        self.pair = Lockstep(target.runner, max_batch=4)
+        draft.runner.prefill_chunk = rng.choice([3, 16, 64])
+        method = ModelDrafter(draft.runner, limits)
         self.attach = lambda: self.pair.attach(method, max_nodes=limits.nodes)
         self.drafter = self.attach()
         target.holders = lambda: {s.table: s.tokens for s in self.pair.engine.scheduler.running}
@@ -118,7 +120,7 @@ def test_no_page_leaks_and_rollback_leaves_the_logits_of_a_fresh_prefill(zoo):
 @pytest.mark.parametrize("side", ["target", "draft"])
 def test_the_audit_notices_a_rollback_that_moves_nothing(zoo, side):
     models = {"target": Audited(zoo.target), "draft": Audited(zoo.draft)}
-    models[side].runner.cache.move = lambda moves: None
+    models[side].runner.move = lambda paths: None
 
     def play():
         for seed in range(20):

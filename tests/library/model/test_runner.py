@@ -6,7 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from draftwire.errors import StartupError
-from draftwire.model.runner import ModelRunner, plan_memory
+from draftwire.model.memory import plan_memory
+from draftwire.model.runner import ModelRunner
 from draftwire.pages import PageTable
 from draftwire.settings import Dtype, ModelSettings
 from draftwire.tree import Tree
@@ -130,9 +131,7 @@ def test_a_model_that_cannot_run_exactly_is_refused_in_one_line(zoo, tmp_path, c
 
 def plan(available, **options):
     settings = ModelSettings("m", memory_fraction=0.5, max_batch=4, **options)
-    return plan_memory(
-        settings, model_context=160, weight_bytes=1000, page_bytes=10, available=available
-    )
+    return plan_memory(settings, model_context=160, needed=1000, page_bytes=10, available=available)
 
 
 def test_the_pool_is_a_share_of_free_memory_and_holds_one_whole_context():

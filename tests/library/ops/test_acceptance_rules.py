@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from draftwire import Sampling
-from draftwire.ops.sampling import Draw, verify
+from draftwire.ops.sampling import Draw
 from draftwire.tree import ROOT, Proposal, Tree
 from tests.support.statistics import follows
 
@@ -89,42 +89,45 @@ WRONG = {
 }
 
 
-def step(draft, target, *, seeded=False):
+def step(sampler, draft, target, *, seeded=False):
     """The first token emitted in each trial, and whether it was a child."""
     rng = random.Random(0)
     trees = [draft(rng) for _ in range(TRIALS)]
     logits = torch.tensor(list(target.values())).log().repeat(sum(len(t) + 1 for t in trees), 1)
     draws = [Draw(Sampling(seed=n if seeded else None), 7, key=n) for n in range(TRIALS)]
-    outcomes = verify(logits, trees, draws)
+    outcomes = sampler.verify(logits, trees, draws)
     pairs = zip(trees, outcomes, strict=True)
     tokens = [tree.tokens[each.path[0]] if each.path else each.token for tree, each in pairs]
     return tokens, [bool(each.path) for each in outcomes]
 
 
 @pytest.mark.parametrize("case", RIGHT)
-def test_a_right_rule_emits_the_target_at_the_known_acceptance_rate(case):
+def test_a_right_rule_emits_the_target_at_the_known_acceptance_rate(sampler, case):
     draft, rate = RIGHT[case]
-    tokens, accepted = step(draft, TARGET)
+    tokens, accepted = step(sampler, draft, TARGET)
     assert follows(tokens, TARGET)
     assert follows(accepted, {True: rate, False: 1 - rate})
 
 
-def test_a_forbidden_child_that_is_still_tested_leaves_the_target_intact():
-    tokens, _ = step(RIGHT["one drawn"][0], WITHOUT_TOKEN_2)
+def test_a_forbidden_child_that_is_still_tested_leaves_the_target_intact(sampler):
+    tokens, _ = step(sampler, RIGHT["one drawn"][0], WITHOUT_TOKEN_2)
     assert follows(tokens, WITHOUT_TOKEN_2)
 
 
 @pytest.mark.parametrize("case", WRONG)
-def test_a_wrong_rule_fails_the_same_test(case):
+def test_a_wrong_rule_fails_the_same_test(sampler, case):
     draft, target, emitted = WRONG[case]
-    tokens, _ = step(draft, target)
+    tokens, _ = step(sampler, draft, target)
     assert not follows(tokens, target)
     assert follows(tokens, dict(enumerate(emitted)))
 
 
-@pytest.mark.parametrize("case", WRONG)
-def test_shared_noise_is_exact_however_the_tree_was_built(case):
-    draft, target, _ = WRONG[case]
-    tokens, _ = step(draft, target, seeded=True)
+def test_shared_noise_is_exact_however_the_tree_was_built(sampler):
+    def any_wrong_way(rng):
+        return rng.choice(list(WRONG.values()))[0](rng)
+
+    target = TARGET | {3: 0}
+    tokens, accepted = step(sampler, any_wrong_way, target, seeded=True)
     assert follows(tokens, target)
-    assert tokens == step(lambda rng: Tree(), target, seeded=True)[0]
+    assert any(accepted)
+    assert tokens == step(sampler, lambda rng: Tree(), target, seeded=True)[0]

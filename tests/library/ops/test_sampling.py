@@ -7,10 +7,9 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from draftwire import Sampling
 from draftwire.ops import sampling_reference as reference
-from draftwire.ops.sampling import NO_TOKEN, Draw, Outcome, probabilities, verify
+from draftwire.ops.sampling import NO_TOKEN, Draw, Outcome
 from draftwire.tree import Proposal, Tree
 
-pytestmark = pytest.mark.usefixtures("kernels")
 FILTERS = {
     "none": {},
     "cold": {"temperature": 0.05},
@@ -28,24 +27,24 @@ def random_logits(rows, vocab):
 
 
 @pytest.mark.parametrize("vocab", [1, 7, 259, 49_153])
-def test_rows_with_their_own_filters_match_the_reference_and_themselves_alone(vocab):
+def test_rows_with_their_own_filters_match_the_reference_and_themselves_alone(sampler, vocab):
     settings = [Sampling(**each) for each in FILTERS.values()]
     logits = random_logits(len(settings), vocab)
     logits[:, 1::5] = -torch.inf
-    batch = probabilities(logits, [Draw(each, 0) for each in settings])
+    batch = sampler.probabilities(logits, [Draw(each, 0) for each in settings])
     for row, probs, each in zip(logits, batch, settings, strict=True):
         expected = reference.probabilities(row, each)
         torch.testing.assert_close(probs.double(), expected, rtol=5e-5, atol=1e-30)
-        assert torch.equal(probs, probabilities(row[None], [Draw(each, 0)])[0])
+        assert torch.equal(probs, sampler.probabilities(row[None], [Draw(each, 0)])[0])
 
 
-def test_filters_mean_what_they_mean_in_transformers():
+def test_filters_mean_what_they_mean_in_transformers(sampler):
     logits = random_logits(20, 1000)
     scores = logits / 1.7
     for warper in (TopKLogitsWarper(40), TopPLogitsWarper(0.9), MinPLogitsWarper(0.08)):
         scores = warper(None, scores)
     draw = Draw(Sampling(temperature=1.7, top_k=40, top_p=0.9, min_p=0.08), 0)
-    torch.testing.assert_close(probabilities(logits, [draw] * 20), scores.softmax(-1))
+    torch.testing.assert_close(sampler.probabilities(logits, [draw] * 20), scores.softmax(-1))
 
 
 @pytest.mark.parametrize(
@@ -53,18 +52,18 @@ def test_filters_mean_what_they_mean_in_transformers():
     [{"temperature": 0}, {"temperature": 1e-7}, {"top_k": 1}, {"top_p": 1e-60}, {"min_p": 1}],
     ids=str,
 )
-def test_settings_at_their_extremes_are_greedy(options):
+def test_settings_at_their_extremes_are_greedy(sampler, options):
     logits = random_logits(50, 259)
     draws = [Draw(Sampling(**options), 0, key) for key in range(50)]
-    tokens = [outcome.token for outcome in verify(logits, [Tree()] * 50, draws)]
+    tokens = [outcome.token for outcome in sampler.verify(logits, [Tree()] * 50, draws)]
     assert tokens == logits.argmax(-1).tolist()
 
 
-def test_ties_are_kept_at_a_cut_and_go_to_the_first_token_when_greedy():
+def test_ties_are_kept_at_a_cut_and_go_to_the_first_token_when_greedy(sampler):
     logits = torch.tensor([[-1.0, 0.0, 2.0, -0.0, 2.0]])
-    kept = probabilities(logits, [Draw(Sampling(top_k=3), 0)])[0] > 0
+    kept = sampler.probabilities(logits, [Draw(Sampling(top_k=3), 0)])[0] > 0
     assert kept.tolist() == [False, True, True, True, True]
-    assert verify(logits, [Tree()], [Draw(Sampling(temperature=0), 0)])[0].token == 2
+    assert sampler.verify(logits, [Tree()], [Draw(Sampling(temperature=0), 0)])[0].token == 2
 
 
 def test_the_reference_philox_gives_the_published_test_vectors():
@@ -74,14 +73,14 @@ def test_the_reference_philox_gives_the_published_test_vectors():
     assert words.tolist() == [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1]
 
 
-def test_noise_matches_the_reference_even_where_an_fp32_uniform_would_round_to_one():
+def test_noise_matches_the_reference_even_where_an_fp32_uniform_would_round_to_one(sampler):
     vocab, seed = 262_143, 2**63 + 5
     position = next(
         position
         for position in range(2000)
         if reference.uniforms(seed, position, reference.NOISE, vocab // 4).float().max() == 1
     )
-    noisy = probabilities(torch.zeros(1, vocab), [Draw(Sampling(seed=seed), position)])[0]
+    noisy = sampler.probabilities(torch.zeros(1, vocab), [Draw(Sampling(seed=seed), position)])[0]
     noise = (noisy.double() * vocab).log()
     torch.testing.assert_close(noise, reference.gumbel(seed, position, vocab), rtol=0, atol=2e-6)
 
@@ -101,7 +100,7 @@ def random_tree(rng, logits):
     return Tree(tuple(parents), tuple(tokens), (0.0,) * len(tokens), tuple(proposals))
 
 
-def test_a_mixed_ragged_batch_of_trees_matches_the_reference():
+def test_a_mixed_ragged_batch_of_trees_matches_the_reference(sampler):
     rng, kinds = random.Random(0), [{}, {}, {"seed": 0}, {"seed": 9}, {"temperature": 0}]
     rows = random_logits(6000, 37).split(12)
     logits = [each[: rng.randint(1, 12)] for each in rows]
@@ -114,7 +113,7 @@ def test_a_mixed_ragged_batch_of_trees_matches_the_reference():
         )
         for _ in trees
     ]
-    outcomes = verify(torch.cat(logits), trees, draws)
+    outcomes = sampler.verify(torch.cat(logits), trees, draws)
     assert outcomes == list(map(reference.verify, logits, trees, draws))
     assert {len(outcome.path) for outcome in outcomes} >= {0, 1, 2, 3}
 
@@ -123,20 +122,20 @@ def test_a_mixed_ragged_batch_of_trees_matches_the_reference():
 @pytest.mark.parametrize(
     "row", [[0, torch.nan], [-torch.nan, 0], [torch.inf, 0], [-torch.inf] * 2], ids=str
 )
-def test_a_row_with_no_distribution_gives_no_token(row, options):
+def test_a_row_with_no_distribution_gives_no_token(sampler, row, options):
     logits, draws = torch.tensor([row]), [Draw(Sampling(**options), 0)]
-    assert verify(logits, [Tree()], draws) == [Outcome((), NO_TOKEN)]
-    assert probabilities(logits, draws).tolist() == [[0, 0]]
+    assert sampler.verify(logits, [Tree()], draws) == [Outcome((), NO_TOKEN)]
+    assert sampler.probabilities(logits, draws).tolist() == [[0, 0]]
 
 
-def test_a_residual_that_rounds_to_zero_falls_back_to_the_target():
+def test_a_residual_that_rounds_to_zero_falls_back_to_the_target(sampler):
     # The child is forbidden, and without it the proposal is the target to the last bit.
     tree = Tree((-1,), (2,), (0.0,), (Proposal(-1, (0, 1, 2), (0.5, 0.5, 1e-30)),))
     logits = torch.tensor([[0, 0, -torch.inf]] * 2 * 40)
-    outcomes = verify(logits, [tree] * 40, [Draw(Sampling(), 0, key) for key in range(40)])
+    outcomes = sampler.verify(logits, [tree] * 40, [Draw(Sampling(), 0, key) for key in range(40)])
     assert set(outcomes) == {Outcome((), 0), Outcome((), 1)}
 
 
-def test_a_token_outside_the_vocabulary_never_reaches_the_kernel():
+def test_a_token_outside_the_vocabulary_never_reaches_the_kernel(sampler):
     with pytest.raises(ValueError, match="outside the vocabulary"):
-        verify(torch.zeros(2, 3), [Tree((-1,), (3,), (0.0,))], [Draw(Sampling(), 0)])
+        sampler.verify(torch.zeros(2, 3), [Tree((-1,), (3,), (0.0,))], [Draw(Sampling(), 0)])

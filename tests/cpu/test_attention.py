@@ -4,8 +4,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from draftwire.batch import Layout
-from draftwire.ops.attention import KvCache, PagedBatch, attention_reference
+from draftwire.cpu.attention import KvCache, PagedBatch
+from draftwire.cpu.layout import Layout
+from draftwire.model.skeleton import KvShape
+from draftwire.ops import layers_reference as reference
 from draftwire.pages import PagePool, PageTable
 from draftwire.tree import Tree
 
@@ -23,7 +25,7 @@ class Rig:
         torch.manual_seed(0)
         self.vectors = [torch.randn(500, n, head_dim) for n in (heads, kv_heads, kv_heads)]
         self.options = {"scale": head_dim**-0.5, "window": window}
-        self.cache = KvCache(layers=1, pages=64, kv_heads=kv_heads, head_dim=head_dim)
+        self.cache = KvCache(KvShape(1, kv_heads, head_dim), pages=64)
         self.cache.keys.fill_(torch.nan)
         self.cache.values.fill_(torch.nan)
         self.pool = PagePool(64)
@@ -47,7 +49,7 @@ class Rig:
 
     def reference(self, context):
         query, keys, values = (each[context].double() for each in self.vectors)
-        return attention_reference(query[-1], keys, values, **self.options)
+        return reference.attention(query[-1], keys, values, **self.options)
 
 
 def ragged_batch(rig):

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from draftwire.ops import layers
+from draftwire.cpu import layers
+from draftwire.ops import layers_reference as reference
 
 pytestmark = pytest.mark.usefixtures("kernels")
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
@@ -31,7 +32,7 @@ def test_linear_matches_its_reference(dtype, biased, outputs, inputs):
     linear = layers.Linear(weight, bias)
     for rows in [*range(15), 97, 200]:
         x = torch.randn(rows, inputs)
-        assert_near(linear(x), layers.linear_reference(x.double(), weight, bias), 1e-4)
+        assert_near(linear(x), reference.linear(x.double(), weight, bias), 1e-4)
 
 
 @DTYPES
@@ -58,14 +59,14 @@ def test_an_embedding_reads_the_rows_of_a_packed_weight(dtype):
 def test_rms_norm_matches_its_reference_in_any_batch(width):
     weight, x = torch.randn(width), 30 * torch.randn(100, width)
     norm = layers.RmsNorm(weight, 1e-5)
-    assert_near(norm(x), layers.rms_norm_reference(x.double(), weight, 1e-5), 1e-6)
+    assert_near(norm(x), reference.rms_norm(x.double(), weight, 1e-5), 1e-6)
     assert_rows_are_independent(norm, x)
 
 
 @pytest.mark.parametrize("width", [1, 31, 64, 577])
 def test_gated_silu_matches_its_reference_in_any_batch(width):
     x = torch.randn(100, 2 * width) * torch.logspace(-3, 3, 100)[:, None]
-    assert_near(layers.gated_silu(x), layers.gated_silu_reference(x.double()), 1e-6)
+    assert_near(layers.gated_silu(x), reference.gated_silu(x.double()), 1e-6)
     assert_rows_are_independent(layers.gated_silu, x)
 
 

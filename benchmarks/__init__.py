@@ -1,0 +1,1 @@
+"""Measurements and checks that need more than the tests have. They are not installed."""

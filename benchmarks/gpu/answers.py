@@ -1,0 +1,78 @@
+"""Checks greedy answers against transformers. Both engines run in this thread, with no gRPC."""
+
+from random import Random
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from drafter_svc.engine import Session
+from drafter_svc.methods.model import ModelDrafter
+from drafter_svc.settings import DrafterSettings
+from draftwire import Request
+from draftwire.model.runner import ModelRunner
+from draftwire.settings import ModelSettings
+from draftwire.speculation import Hello, Welcome
+from draftwire.tree import MAX_NODES, MAX_PROPOSAL_TOKENS
+from verifier_svc.drafters import Dismissal, Link
+from verifier_svc.engine import Engine
+from verifier_svc.sequence import Sequence
+from verifier_svc.settings import VerifierSettings
+from verifier_svc.text import encode_prompt
+
+Answer = tuple[list[int], int]  # all of a sequence's tokens, and how many are its prompt
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """How far two runs may disagree on a logit, as a share of the largest one of its row."""
+    return max(4 * torch.finfo(dtype).eps, 1e-4)
+
+
+def generate(
+    settings: ModelSettings, draft: DrafterSettings, requests: list[Request]
+) -> list[Answer]:
+    """Answers the requests in one batch."""
+    target = ModelRunner(settings)
+    engine = Engine(target, VerifierSettings(settings, draft_timeout=3600), Random(0))
+    drafter = ModelDrafter(ModelRunner(draft.model, draft=True), draft.limits)
+    inbox: list[Any] = []
+    hello = Hello("", drafter.max_context, len(requests), draft.limits.nodes)
+    link = Link("in process", hello, inbox.append)
+    welcome = Welcome(settings.name, target.vocab_size, MAX_NODES, MAX_PROPOSAL_TOKENS)
+    session = Session(
+        drafter, welcome, lambda sent: engine.drafters.receive(link, sent), np.random.default_rng(0)
+    )
+    engine.drafters.attach(link)
+
+    sequences: list[Sequence] = []
+    limits = {"vocab_size": target.vocab_size, "max_context": target.max_context}
+    for request in requests:
+        prompt = encode_prompt(request.prompt, target.checkpoint.tokenizer, **limits)
+        sequences.append(engine.new_sequence(prompt, request, lambda _: None))
+        engine.scheduler.add(sequences[-1])
+    while engine.turn() is not None:
+        while inbox:
+            if isinstance(news := inbox.pop(0), Dismissal):
+                raise RuntimeError(news.reason)
+            session.receive(news)
+        while session.work():
+            pass
+    if min(each.tokens[-1] for each in sequences) < 0:
+        raise RuntimeError("the target gave logits that are not finite")
+    if not any(each.usage.drafted_steps for each in sequences):
+        raise RuntimeError("no step had a draft")
+    return [(each.tokens, each.usage.prompt_tokens) for each in sequences]
+
+
+@torch.inference_mode()
+def shortfall(name: str, answers: list[Answer], device: torch.device) -> float:
+    """How far the answers' tokens fall below transformers' best at worst, in tolerances."""
+    factory: Any = AutoModelForCausalLM
+    model, worst = factory.from_pretrained(name, dtype="auto").to(device), []
+    for sequence, prompt_length in answers:
+        tokens = torch.tensor([sequence], device=device)
+        logits = model(tokens[:, :-1]).logits[0, prompt_length - 1 :].float()
+        gaps = logits.amax(1) - logits.gather(1, tokens[0, prompt_length:, None])[:, 0]
+        worst.append((gaps / logits.abs().amax(1)).max())
+    return float(torch.stack(worst).max()) / tolerance(model.dtype)

@@ -1,0 +1,32 @@
+"""Models with random weights."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+SIZES_OF_KV = ("num_key_value_heads", "vocab_size", "tie_word_embeddings")
+LLAMA_8B = (4096, 14336, 32, 32, 8, 128_256, False)  # Llama-3.1-8B
+LLAMA_1B = (2048, 8192, 16, 32, 8, 128_256, True)  # Llama-3.2-1B
+TINY = (16, 24, 1, 2, 1, 100, False)
+
+
+def save_random(
+    folder: Path, sizes: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> str:
+    options = dict(zip(SIZES + SIZES_OF_KV, sizes, strict=True))
+    config = AutoConfig.for_model(
+        "llama", **options, max_position_embeddings=8192, bos_token_id=None, eos_token_id=None
+    )
+    config.initializer_range = 0.005  # at the usual 0.02, deep random layers amplify rounding
+    factory: Any = AutoModelForCausalLM
+    with device:
+        factory.from_config(config, dtype=dtype).save_pretrained(folder)
+    words = WordLevel({f"t{token}": token for token in range(config.vocab_size)}, "t0")
+    wrapper: Any = PreTrainedTokenizerFast
+    wrapper(tokenizer_object=Tokenizer(words)).save_pretrained(folder)
+    return str(folder)

@@ -1,0 +1,95 @@
+"""Compiles a pass's Triton kernels for a GPU that is not there, and prints what each uses.
+
+It is a program of its own because a process has either Triton's compiler or its interpreter.
+Kernels go through the same call as on a GPU, and so are specialised in the same way.
+"""
+
+import json
+import re
+import subprocess
+import sys
+from tempfile import NamedTemporaryFile
+from types import SimpleNamespace
+
+import torch
+import triton
+from transformers import AutoConfig
+from triton.backends.compiler import GPUTarget
+
+from benchmarks.gpu.host import HostGpu
+from draftwire.cuda.device import CudaModel
+from draftwire.model.device import Capacity
+from draftwire.model.skeleton import skeleton
+
+# family, dtype, width, heads, KV heads, head size, MLP width
+MODELS = {
+    "Llama-3.1-8B": ("llama", torch.bfloat16, 4096, 32, 8, 128, 14336),
+    "Llama-3.2-1B": ("llama", torch.bfloat16, 2048, 32, 8, 64, 8192),
+    "SmolLM2-135M": ("llama", torch.bfloat16, 576, 9, 3, 64, 1536),
+    "Qwen3-8B-fp16": ("qwen3", torch.float16, 4096, 32, 8, 128, 12288),
+    "Qwen2-7B-fp32": ("qwen2", torch.float32, 3584, 28, 4, 128, 18944),
+    "SmolLM2-1.7B": ("llama", torch.bfloat16, 2048, 32, 32, 64, 8192),
+}
+
+
+class Absent(HostGpu):
+    device = torch.device("meta")
+
+    def capture(self, work):
+        work()
+
+
+def shapes_only(*modules):
+    return torch.cat([module.weight for module in modules])
+
+
+def compile_model(family, dtype, width, heads, kv_heads, head_dim, mlp):
+    config = AutoConfig.for_model(
+        family,
+        hidden_size=width,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        head_dim=head_dim,
+        intermediate_size=mlp,
+        num_hidden_layers=1,
+    )
+    weights = SimpleNamespace(tied=True, weight=shapes_only, bias=lambda *_: None)
+    CudaModel(Absent(""), skeleton(config, "eager"), weights, dtype, 64).allocate(
+        Capacity(64, 64, 1024)
+    )
+
+
+def resources(kernel):
+    with NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        used = dict(
+            re.findall(r"(REG|STACK|LOCAL):(\d+)", subprocess.check_output(command, text=True))
+        )
+    spilled = int(used["STACK"]) + int(used["LOCAL"])
+    return {"registers": int(used["REG"]), "spilled": spilled, "shared": kernel.metadata.shared}
+
+
+def main(capability):
+    target = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: target,
+            get_current_device=lambda: 0,
+            get_current_stream=lambda _: 0,
+        )
+    )
+    run, report, compiled = triton.JITFunction.run, {}, set()
+    triton.JITFunction.run = lambda *args, **options: compiled.add(
+        run(*args, **options | {"warmup": True})
+    )
+    for name, model in MODELS.items():
+        compiled.clear()
+        compile_model(*model)
+        report[name] = [{"kernel": each.name} | resources(each) for each in compiled]
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

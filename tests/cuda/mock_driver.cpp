@@ -1,0 +1,49 @@
+// A libcuda.so.1 that checks how it is called, and runs launches on the host.
+#include <map>
+#include <string>
+
+#include "../../benchmarks/gpu/host.cpp"
+
+namespace {
+
+constexpr int kInvalid = 1;
+int context, pushed;
+
+int get_version(int* version) { return *version = 13000, 0; }
+int get_device(int* device, int index) { return *device = index, 0; }
+int retain(void** out, int device) { return *out = &context, device == 3 ? 0 : kInvalid; }
+int push(void* which) { return ++pushed, which == &context ? 0 : kInvalid; }
+int pop(void**) { return --pushed, 0; }
+
+int load(void** module, const char* image) {
+  *module = &context;
+  return pushed == 1 && !std::memcmp(image, "\177ELF", 4) ? 0 : kInvalid;
+}
+
+int get_function(void** function, void*, const char* name) { return *function = strdup(name), 0; }
+
+int launch_kernel(const char* function, unsigned x, unsigned y, unsigned z, unsigned threads_x,
+                  unsigned threads_y, unsigned threads_z, unsigned shared, size_t stream,
+                  void** arguments, void** extra) {
+  const bool flat = y * z * threads_y * threads_z == 1;
+  if (pushed != 1 || !flat || threads_x != 1024 || shared || stream != 77 || extra) return kInvalid;
+  launch(function, x, arguments);
+  return 0;
+}
+
+}  // namespace
+
+extern "C" int cuGetProcAddress_v2(const char* name, void** out, int, size_t, void*) {
+  static const std::map<std::string, void*> functions = {
+      {"cuDriverGetVersion", (void*)get_version},
+      {"cuDeviceGet", (void*)get_device},
+      {"cuDevicePrimaryCtxRetain", (void*)retain},
+      {"cuCtxPushCurrent", (void*)push},
+      {"cuCtxPopCurrent", (void*)pop},
+      {"cuModuleLoadData", (void*)load},
+      {"cuModuleGetFunction", (void*)get_function},
+      {"cuLaunchKernel", (void*)launch_kernel},
+  };
+  *out = functions.count(name) ? functions.at(name) : nullptr;
+  return 0;
+}

@@ -1,0 +1,46 @@
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from draftwire.cuda.batch import Packer
+from draftwire.pages import PagePool, PageTable
+from draftwire.tree import MAX_NODES
+
+SIZES = st.tuples(st.integers(0, 900), st.integers(1, 70), st.integers(0, MAX_NODES))
+
+
+def test_buckets_pad_by_at_most_a_quarter_or_seven_rows():
+    buckets = Packer(3136, 64, 1, 16, 33).buckets
+    assert buckets[:9] == [1, 2, 4, 8, 16, 24, 32, 40, 48]
+    assert len(buckets) < 40
+    for rows in range(1, 3137):
+        assert min(each for each in buckets if each >= rows) <= max(rows + 7, 1.25 * rows)
+
+
+@given(
+    st.lists(SIZES, min_size=1, max_size=6),
+    st.integers(1, 300),
+    st.integers(1, 64),
+    st.integers(1, 40),
+)
+def test_any_batch_fits_the_buffer_and_no_row_is_lost(sizes, max_rows, tile_rows, spare):
+    pool, spans = PagePool(6 * 80), []
+    for cached, new, nodes in sizes:
+        table = PageTable(pool)
+        assert table.reserve(cached + new + nodes)
+        table.length = cached
+        chain = [(node - 1, 1000 + node) for node in range(nodes)]
+        spans.append(table.extend(range(1, new + 1), chain, logit_rows=1 + nodes))
+    packer = Packer(max_rows, 2, pool.size - len(pool.free), tile_rows, spare)
+
+    tokens, positions, wanted = [], [], []
+    for packed in packer.passes(spans):
+        assert len(packed.words) <= packer.buffer_words
+        batch = packer.view(torch.from_numpy(packed.words), packed.bucket)
+        tokens += batch.rows.tokens[batch.rows.splits > 0].tolist()
+        positions += batch.rows.positions[batch.rows.splits > 0].tolist()
+        wanted += batch.rows.tokens[batch.heap[: packed.logit_rows]].tolist()
+        assert batch.items.row_counts.sum() == batch.rows.splits.sum()
+    assert tokens == [token for span in spans for token in span.tokens]
+    assert positions == [span.start + row for span in spans for row in range(len(span.tokens))]
+    assert wanted == [token for span in spans for token in span.tokens[-span.logit_rows :]]

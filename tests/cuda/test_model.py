@@ -1,0 +1,85 @@
+"""Whole passes and whole answers, through the padded buffers and the graphs."""
+
+import pytest
+import torch
+
+from benchmarks.gpu.answers import tolerance
+from drafter_svc.settings import TreeLimits
+from draftwire import Request, Sampling
+from draftwire.model.runner import ModelRunner
+from draftwire.pages import PageTable
+from draftwire.settings import Dtype, ModelSettings
+from draftwire.tree import Tree
+from tests.support.lockstep import Lockstep, greedy, model_drafter
+from tests.support.models import stock_greedy, stock_logits
+
+pytestmark = pytest.mark.usefixtures("gpu")
+SMALL = {"device": "cuda", "dtype": Dtype.FLOAT32, "max_batch": 2, "max_context": 128}
+PROMPT = list(range(40, 45))
+TREE = Tree((-1, -1, 1), (5, 6, 7))
+MODELS = {
+    "llama-tied-biases": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    "mistral-window-ends-inside-the-tree": {"family": "mistral", "sliding_window": 6},
+    "qwen2-one-windowed-layer": {
+        "family": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 3,
+        "max_window_layers": 1,
+    },
+    "qwen3-yarn": {
+        "family": "qwen3",
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": 512,
+        },
+    },
+}
+
+
+def assert_logits_are_transformers(name, prompt=PROMPT, **options):
+    runner = ModelRunner(ModelSettings(name, **SMALL | {"prefill_chunk": 8} | options))
+    runner.model.cache.fill_(torch.nan)
+    table = PageTable(runner.pool)
+    table.reserve(len(prompt) + len(TREE))
+    nodes = zip(TREE.parents, TREE.tokens, strict=True)
+    logits = runner.forward([table.extend(prompt, nodes, logit_rows=1 + len(TREE))])
+    assert len(logits) == 1 + len(TREE)
+    for node, row in enumerate(logits.cpu(), -1):
+        expected = stock_logits(name, prompt + [TREE.tokens[n] for n in TREE.path_to(node)])[-1]
+        assert (row - expected).abs().max() < tolerance(logits.dtype) * expected.abs().max()
+    return logits
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_each_node_gets_transformers_logits(zoo, model):
+    assert_logits_are_transformers(zoo.model(**MODELS[model]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_16_bit_weights_run_as_they_are_stored(zoo, gpu, dtype):
+    if dtype == torch.bfloat16 and gpu.device.type == "cpu":
+        pytest.skip("Triton's interpreter has no bf16 arithmetic")
+    name = zoo.model(dtype=dtype, initializer_range=0.05)
+    assert assert_logits_are_transformers(name, dtype=Dtype.AUTO).dtype == dtype
+
+
+def test_a_batch_beyond_the_largest_graph_takes_several_passes(zoo):
+    name = zoo.model(num_hidden_layers=2)
+    assert_logits_are_transformers(name, list(range(33)), max_batch=1, prefill_chunk=1)
+
+
+def test_a_drafted_batch_gives_transformers_tokens_and_a_seeds_plain_ones(zoo):
+    prompt, limits = tuple(range(13)), TreeLimits(2, 2, 3, min_score=0)
+    seeded = Request((7, 8), max_tokens=9, sampling=Sampling(seed=4, top_p=0.9))
+    pair = Lockstep(zoo.target, encoded=False, prefill_chunk=8, **SMALL)
+    [plain] = pair.run(seeded)
+    moves, move = [], pair.target.model.move
+    pair.target.model.move = lambda paths: moves.append(paths) or move(paths)
+    pair.attach(model_drafter(zoo.draft, limits, prefill_chunk=8, **SMALL), max_nodes=limits.nodes)
+    first, second = pair.run(greedy(prompt, 14), seeded)
+    assert first.tokens == stock_greedy(zoo.target, prompt, 14)
+    assert second.tokens == plain.tokens
+    assert 0 < first.usage.accepted_tokens < first.usage.draft_tokens
+    assert second.usage.accepted_tokens
+    assert moves

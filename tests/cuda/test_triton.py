@@ -1,0 +1,152 @@
+"""The Triton kernels against their references."""
+
+import random
+
+import pytest
+import torch
+
+from draftwire.cuda.attention import attend, tile_rows
+from draftwire.cuda.batch import Packer
+from draftwire.cuda.layers import Norm, add_rms_norm, gated_silu, rotate_and_store
+from draftwire.ops import layers_reference as reference
+from draftwire.pages import PAGE_SIZE, PagePool, PageTable
+from draftwire.tree import Tree
+
+PAGES = 128
+
+
+@pytest.fixture
+def dtype(request, gpu):
+    if request.param == torch.bfloat16 and gpu.device.type == "cpu":
+        pytest.skip("Triton's interpreter has no bf16 arithmetic")
+    return request.param
+
+
+def assert_close(got, expected, dtype):
+    error = 1e-5 + 4 * torch.finfo(dtype).eps
+    torch.testing.assert_close(got.cpu().double(), expected.double(), rtol=error, atol=error)
+
+
+@pytest.mark.brief
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str, indirect=True)
+@pytest.mark.parametrize("width", [54, 1100])
+def test_the_norm_and_the_activation_match_their_references(gpu, dtype, width):
+    torch.manual_seed(0)
+    residual, (delta, weight) = torch.randn(3, width), torch.randn(2, 3, width).to(dtype)
+    on_gpu, norm = residual.to(gpu.device, copy=True), Norm(weight[0].to(gpu.device), 0.1)
+    normed = add_rms_norm(on_gpu, delta.to(gpu.device), norm)
+    assert torch.equal(on_gpu.cpu(), residual + delta)
+    assert_close(normed, reference.rms_norm(residual + delta, weight[0], 0.1), dtype)
+    gate_up = 3 * torch.cat([delta, weight], dim=1)
+    assert_close(gated_silu(gate_up.to(gpu.device)), reference.gated_silu(gate_up.double()), dtype)
+
+
+class Rig:
+    """One layer over shuffled pages full of NaN. A token names a query, key and value."""
+
+    def __init__(self, gpu, dtype, heads, kv_heads, dim, *, window=0, normed=False, spare=12):
+        torch.manual_seed(0)
+        self.gpu, self.sizes = gpu, [heads, kv_heads, kv_heads]
+        self.options = {"scale": dim**-0.5, "window": window}
+        self.vectors = torch.randn(1000, sum(self.sizes), dim).to(dtype)
+        angles = 6 * torch.rand(1000, dim // 2).repeat(1, 2)
+        self.rotary, self.norms = (angles.cos(), angles.sin()), torch.rand(2 * normed, dim) + 0.5
+        shape = (2, PAGES * PAGE_SIZE, kv_heads, dim)
+        self.cache = torch.full(shape, torch.nan, dtype=dtype, device=gpu.device)
+        self.packer = Packer(128, 4, PAGES, tile_rows(heads // kv_heads, dim, dtype), spare)
+        self.pool = PagePool(PAGES)
+        random.Random(0).shuffle(self.pool.free)
+
+    def prepared(self, context):
+        """The reference's queries, keys and values."""
+        query, keys, values = self.vectors[context].double().split(self.sizes, dim=1)
+        if len(self.norms):
+            query, keys = map(reference.rms_norm, (query, keys), self.norms, (0.1, 0.1))
+        cos, sin = (each[: len(context), None] for each in self.rotary)
+        return reference.rotate(query, cos, sin), reference.rotate(keys, cos, sin), values
+
+    def table_holding(self, context, room):
+        table = PageTable(self.pool)
+        assert table.reserve(len(context) + room)
+        table.length = len(context)
+        slots = [page * PAGE_SIZE + offset for page in table.pages for offset in range(PAGE_SIZE)]
+        self.cache[:, slots[: len(context)]] = torch.stack(self.prepared(context)[1:]).to(
+            self.cache
+        )
+        return table
+
+    def check(self, spans, contexts):
+        """A context of None marks a row that must not be finite."""
+        device, [packed] = self.gpu.device, self.packer.passes(spans)
+        buffer = torch.from_numpy(packed.words).to(device)
+        batch = self.packer.view(buffer, packed.bucket)
+        qkv = self.vectors.to(device)[batch.rows.tokens]
+        norms = tuple(Norm(each.to(device), 0.1) for each in self.norms) or None
+        rotate_and_store(qkv, batch.rows, self.cache, [x.to(device) for x in self.rotary], norms)
+        out = attend(qkv, batch, self.cache, **self.options)
+        for row, context in zip(out, contexts, strict=False):
+            if context is None:
+                assert not row.isfinite().any()
+                continue
+            query, keys, values = self.prepared(context)
+            expected = reference.attention(query[-1], keys, values, **self.options)
+            assert_close(row, expected.flatten(), self.cache.dtype)
+        assert not out[len(contexts) :].any()
+        return batch
+
+
+def sequences(rig, *sizes):
+    """Spans of (cached, new, nodes) sizes, and each row's context."""
+    rng, spans, contexts = random.Random(1), [], []
+    for cached, new, nodes in sizes:
+        tokens = rng.sample(range(1000), cached + new)
+        parents = tuple(rng.randrange(max(-1, node - 4), node) for node in range(nodes))
+        tree = Tree(parents, tuple(rng.sample(range(1000), nodes)))
+        table = rig.table_holding(tokens[:cached], new + nodes)
+        pairs = zip(parents, tree.tokens, strict=True)
+        spans.append(table.extend(tokens[cached:], pairs, logit_rows=0))
+        contexts += [tokens[: cached + i + 1] for i in range(new)]
+        contexts += [tokens + [tree.tokens[n] for n in tree.path_to(i)] for i in range(nodes)]
+    return spans, contexts
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "options"),
+    [
+        pytest.param(torch.float32, (9, 3, 22), {}, marks=pytest.mark.brief),
+        (torch.float32, (2, 2, 2), {"window": 1}),
+        (torch.float32, (5, 1, 150), {"window": 2, "normed": True}),
+        (torch.float16, (4, 1, 128), {"window": 19}),
+        pytest.param(torch.bfloat16, (32, 8, 128), {"normed": True}, marks=pytest.mark.brief),
+    ],
+    ids=["odd-sizes", "window-1", "wide-normed-window-2", "fp16-window-19", "bf16"],
+    indirect=["dtype"],
+)
+def test_each_row_of_a_ragged_batch_attends_to_its_own_path(gpu, dtype, shape, options):
+    rig = Rig(gpu, dtype, *shape, **options)
+    rig.check(*sequences(rig, (0, 1, 0), (0, 5, 2), (55, 1, 23), (130, 2, 3)))
+
+
+@pytest.mark.parametrize("window", [0, 70])
+def test_one_long_context_is_split_and_merged(gpu, window):
+    rig = Rig(gpu, torch.float32, 2, 1, 8, window=window)
+    batch = rig.check(*sequences(rig, (700, 1, 2)))
+    assert batch.rows.splits.tolist() == [11, 11, 11, 0]
+
+
+def test_nodes_see_ancestors_from_an_earlier_pass(gpu):
+    rig, prompt = Rig(gpu, torch.float32, 2, 1, 8), list(range(15))
+    table = rig.table_holding(prompt, 4)
+    for nodes, paths in [
+        ([(-1, 100), (-1, 101)], [[100], [101]]),
+        ([(1, 102), (0, 103)], [[101, 102], [100, 103]]),
+    ]:
+        rig.check([table.extend((), nodes, logit_rows=0)], [prompt + path for path in paths])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on the infinity
+def test_a_node_that_overflows_spoils_only_its_own_branch(gpu):
+    rig = Rig(gpu, torch.float32, 2, 1, 8)
+    rig.vectors[100, -1, 0] = torch.inf
+    span = rig.table_holding([1], 4).extend([2], [(-1, 100), (-1, 101), (0, 102)], logit_rows=0)
+    rig.check([span], [[1, 2], None, [1, 2, 101], None])

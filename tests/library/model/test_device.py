@@ -1,0 +1,91 @@
+"""The choice of a device, and how two services share one."""
+
+from itertools import permutations
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from benchmarks.gpu.host import HostGpu
+from benchmarks.gpu.models import LLAMA_1B, LLAMA_8B, SIZES
+from draftwire.cuda import gpu as hardware
+from draftwire.cuda.device import CudaDevice
+from draftwire.errors import StartupError
+from draftwire.model.device import open_device
+from draftwire.model.memory import plan_memory
+from draftwire.model.runner import ModelRunner
+from draftwire.settings import Dtype, ModelSettings
+
+Gpu = HostGpu.__base__  # the real one, even after the stand-in is installed
+
+
+def pretend(monkeypatch, *, build="13.0", count=1, capability=(9, 0)):
+    found = SimpleNamespace(major=capability[0], minor=capability[1])
+    monkeypatch.setattr(torch.version, "cuda", build)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: found)
+
+
+@pytest.mark.parametrize(
+    ("machine", "on_gpu"), [({}, True), ({"count": 0}, False), ({"capability": (7, 5)}, False)]
+)
+def test_auto_takes_a_gpu_that_is_new_enough(monkeypatch, machine, on_gpu):
+    pretend(monkeypatch, **machine)
+    monkeypatch.setattr(hardware, "Gpu", HostGpu)
+    assert isinstance(open_device("auto"), CudaDevice) == on_gpu
+
+
+@pytest.mark.parametrize(
+    ("name", "machine", "cause"),
+    [
+        ("cuda", {"build": None}, "needs a CUDA build of torch"),
+        ("cuda", {"count": 0}, "finds 0 GPUs"),
+        ("cuda:1", {}, "cuda:1 does not exist"),
+        ("cuda", {"capability": (7, 5)}, "is sm_75"),
+    ],
+)
+def test_a_gpu_that_cannot_be_used_is_refused_with_the_cause(monkeypatch, name, machine, cause):
+    pretend(monkeypatch, **machine)
+    with pytest.raises(StartupError, match=cause):
+        Gpu(name)
+
+
+@pytest.mark.parametrize("gigabytes", [24, 40, 80])
+@pytest.mark.parametrize("order", sorted({*map("".join, permutations("TTDD"))}))
+def test_an_8b_target_and_a_1b_draft_share_a_gpu_by_default(gigabytes, order):
+    """In `order`, a role's first letter loads its weights, and its second allocates the rest."""
+    gpu = HostGpu("")
+    gpu.total_memory = gigabytes * 2**30
+    device, loaded = CudaDevice(gpu), set()
+    free = gpu.total_memory - 10**9  # two CUDA contexts
+    models = {"T": (16.06e9, 2**21, LLAMA_8B), "D": (2.47e9, 2**19, LLAMA_1B)}
+    for role in order:
+        weight_bytes, page_bytes, shape = models[role]
+        if role not in loaded:
+            loaded.add(role)
+            free -= weight_bytes
+            continue
+        sizes = dict(zip(SIZES, shape, strict=False))
+        config = SimpleNamespace(**sizes, vocab_size=128_256, max_position_embeddings=131_072)
+        working = device.working_bytes(config, torch.bfloat16, 64, 1024)
+        pages, context = plan_memory(
+            ModelSettings(role),
+            model_context=131_072,
+            needed=working,
+            page_bytes=page_bytes,
+            available=free,
+            default_limit=device.draft_kv_bytes if role == "D" else None,
+        )
+        free -= pages * page_bytes + working
+        assert context > 4096
+    assert free > 0
+
+
+def test_the_kv_is_sized_from_what_is_free_after_the_weights_have_loaded(zoo, gpu, monkeypatch):
+    monkeypatch.setattr(HostGpu, "free_memory", iter([10**9, 10**7]).__next__)
+    runner = ModelRunner(
+        ModelSettings(zoo.target, device="cuda", max_batch=8, prefill_chunk=8, dtype=Dtype.FLOAT32)
+    )
+    assert 3 * 10**6 < runner.model.cache.nbytes < 4 * 10**6
