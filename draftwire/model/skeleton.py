@@ -1,5 +1,6 @@
 """A transformers model with no weights, and what a device reads off it."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,9 @@ from draftwire.pages import PAGE_SIZE
 def skeleton(config: Any, attention: str) -> Any:
     factory: Any = AutoModelForCausalLM
     with torch.device("meta"):
-        return factory.from_config(config, attn_implementation=attention).eval()
+        # With the checkpoint's dtype, this would switch torch's default for every thread.
+        options = {"attn_implementation": attention, "dtype": torch.float32}
+        return factory.from_config(deepcopy(config), **options).eval()
 
 
 @dataclass(frozen=True)

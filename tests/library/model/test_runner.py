@@ -153,3 +153,10 @@ def test_the_pool_is_a_share_of_free_memory_and_holds_one_whole_context():
 def test_what_cannot_fit_is_refused_by_its_options(available, options, named):
     with pytest.raises(StartupError, match=named):
         plan(available, **options)
+
+
+def test_loading_never_switches_the_default_dtype_under_other_threads(zoo, monkeypatch):
+    switched = []
+    monkeypatch.setattr(torch, "set_default_dtype", switched.append)
+    assert ModelRunner(ModelSettings(zoo.target)).dtype == torch.bfloat16
+    assert torch.bfloat16 not in switched
