@@ -19,7 +19,7 @@ run: install
 	$(BIN)/draftwire generate --color "$(PROMPT)"
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 check: install
 	$(BIN)/ruff check .

@@ -17,6 +17,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("cuda") != "gpu":
         os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+    # Threads that spin at a barrier crawl on a core that another worker is using.
+    if worker := getattr(config, "workerinput", None):
+        cores, index = sorted(os.sched_getaffinity(0)), int(worker["workerid"].removeprefix("gw"))
+        os.sched_setaffinity(0, cores[index :: worker["workercount"]] or cores)
 
 
 def pytest_generate_tests(metafunc):
