@@ -11,6 +11,7 @@ services:
     command: [verifier, --host, 0.0.0.0]
     ports:
       - 127.0.0.1:50051:50051
+      - 127.0.0.1:8000:8000
 
   drafter:
     <<: *service

@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from draftwire.sampling import Sampling
+from draftwire.rules import Rules
+from draftwire.shaping import Shaper
 from draftwire.speculation import Welcome
 from draftwire.tree import Tree
 
@@ -16,9 +18,11 @@ class Sequence:
 
     tokens: list[int]  # committed; the last is the root of the next tree
     prompt_length: int
-    sampling: Sampling
+    rules: Rules
+    cache_salt: str
     random: np.random.Generator  # for the draws of rejection sampling
     target: Welcome
+    shaper: Shaper = field(init=False)  # set before a method is given the sequence
     step: int = 0
     budget: int = 0  # above 0 while a tree is due
     tree: Tree = field(default_factory=Tree)  # the last one sent, until its verdict
@@ -28,6 +32,7 @@ class Sequence:
 class Drafter(ABC):
     """A drafting method. It runs on the model thread, and knows nothing of the stream."""
 
+    tokenizer: Any
     tokenizer_fingerprint: str
     max_context: int  # the most tokens that a sequence and its tree may hold together
 

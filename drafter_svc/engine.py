@@ -1,10 +1,15 @@
 """The drafter's turn: follow the verdicts, draft the trees that are due, else catch up."""
 
+import logging
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from drafter_svc.drafter import Drafter, Sequence
+from draftwire.guide import Guide
+from draftwire.shaping import Shaper
 from draftwire.speculation import (
     Close,
     Decline,
@@ -18,6 +23,15 @@ from draftwire.speculation import (
 )
 from draftwire.tree import Tree
 
+if TYPE_CHECKING:
+    from draftwire.grammar.state import GrammarState
+
+log = logging.getLogger(__name__)
+
+Compile = Callable[[Guide], "Future[GrammarState]"]
+
+GRAMMAR_POLL = 0.005  # seconds
+
 
 class Session:
     """One stream's sequences. Does no I/O, and belongs to the model thread."""
@@ -28,35 +42,48 @@ class Session:
         target: Welcome,
         send: Callable[[list[DrafterEvent]], object],
         random: np.random.Generator,
+        compile_guide: Compile,
     ) -> None:
         self._drafter, self._target, self._send, self._random = drafter, target, send, random
+        self._compile = compile_guide
         self.sequences: dict[int, Sequence] = {}
+        self.compiling: dict[int, Future[GrammarState]] = {}  # no method has these sequences yet
 
     def receive(self, events: Iterable[VerifierEvent]) -> None:
         for event in events:
             # An event may cross our decline of its sequence.
             known = self.sequences.get(event.sequence_id)
             match event:
-                case Open(sequence_id, tokens, prompt_length, sampling):
+                case Open(sequence_id, tokens, prompt_length, rules, cache_salt):
                     [random] = self._random.spawn(1)
                     self.sequences[sequence_id] = Sequence(
-                        list(tokens), prompt_length, sampling, random, self._target
+                        list(tokens), prompt_length, rules, cache_salt, random, self._target
                     )
-                    self._drafter.open(self.sequences[sequence_id])
-                case Verdict(_, step, path, tokens, node_budget) if known:
-                    self._drafter.rollback(known, path)
+                    if rules.guide:
+                        self.compiling[sequence_id] = self._compile(rules.guide)
+                    else:
+                        self._open(self.sequences[sequence_id], None)
+                case Verdict(sequence_id, step, path, tokens, node_budget) if known:
+                    if sequence_id not in self.compiling:
+                        self._drafter.rollback(known, path)
                     known.tokens += [*(known.tree.tokens[node] for node in path), *tokens]
                     known.step, known.budget, known.tree = step, node_budget, Tree()
                 case Close(sequence_id) if known:
-                    self._drafter.close(self.sequences.pop(sequence_id))
+                    del self.sequences[sequence_id]
+                    if grammar := self.compiling.pop(sequence_id, None):
+                        grammar.cancel()
+                    else:
+                        self._drafter.close(known)
 
     def close(self) -> None:
         self.receive([Close(sequence_id) for sequence_id in self.sequences])
 
     def work(self) -> bool:
         """Does one piece of work, if there is any. Trees come first, as they are awaited."""
-        due = {id_: each for id_, each in self.sequences.items() if each.budget}
-        chosen = due or {id_: each for id_, each in self.sequences.items() if not each.ready}
+        self._take_grammars()
+        opened = {id_: each for id_, each in self.sequences.items() if id_ not in self.compiling}
+        due = {id_: each for id_, each in opened.items() if each.budget}
+        chosen = due or {id_: each for id_, each in opened.items() if not each.ready}
         if not chosen:
             return False
         declined = [id_ for id_, each in chosen.items() if not self._drafter.reserve(each)]
@@ -76,12 +103,25 @@ class Session:
             self._send(events)
         return True
 
+    def _open(self, sequence: Sequence, grammar: "GrammarState | None") -> None:
+        sequence.shaper = Shaper(sequence.rules, sequence.tokens, sequence.prompt_length, grammar)
+        self._drafter.open(sequence)
+
+    def _take_grammars(self) -> None:
+        for id_ in [id_ for id_, grammar in self.compiling.items() if grammar.done()]:
+            if self.compiling[id_].exception():
+                log.warning("declined a sequence whose guide does not compile here")
+                self.receive([Close(id_)])
+                self._send([Decline(id_)])
+            else:
+                self._open(self.sequences[id_], self.compiling.pop(id_).result())
+
 
 class Engine:
     """A drafting method, and the session that it works for while a verifier is connected."""
 
-    def __init__(self, drafter: Drafter) -> None:
-        self.drafter = drafter
+    def __init__(self, drafter: Drafter, compile_guide: Compile) -> None:
+        self.drafter, self.compile_guide = drafter, compile_guide
         self.session: Session | None = None
 
     def switch_to(self, session: Session | None) -> None:
@@ -91,4 +131,6 @@ class Engine:
 
     def turn(self) -> float | None:
         """Returns how long to wait for news, as ModelThread.run describes."""
-        return 0 if self.session and self.session.work() else None
+        if self.session and self.session.work():
+            return 0
+        return GRAMMAR_POLL if self.session and self.session.compiling else None

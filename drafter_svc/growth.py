@@ -31,6 +31,11 @@ class Node:
     drawn_from: dict[int, float] | None = None
     children: list["Node"] = field(default_factory=list)
 
+    @property
+    def path(self) -> tuple[int, ...]:
+        """The tokens from the root's child down to this node."""
+        return (*self.parent.path, self.token) if self.parent else ()
+
 
 class TreeBuilder:
     """Keeps the `budget` best-scoring nodes that the limits allow.

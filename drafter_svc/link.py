@@ -71,8 +71,9 @@ class VerifierLink:
                     self._thread.call(session.receive, wire.decode_verifier_events(message))
                     continue
                 welcome = wire.decode_welcome(message)
-                session = Session(self._engine.drafter, welcome, sender_to(outbox), self._random)
-                self._thread.call(self._engine.switch_to, session)
+                engine, send = self._engine, sender_to(outbox)
+                session = Session(engine.drafter, welcome, send, self._random, engine.compile_guide)
+                self._thread.call(engine.switch_to, session)
                 self._backoff = FIRST_BACKOFF
                 log.info("drafting for %s", welcome.model)
                 report(Status("ready", ready=True))

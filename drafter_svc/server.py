@@ -8,6 +8,7 @@ from drafter_svc.drafter import Drafter
 from drafter_svc.engine import Engine
 from drafter_svc.link import VerifierLink
 from drafter_svc.settings import DrafterSettings, Method
+from draftwire.grammar.compiler import GrammarCompiler
 from draftwire.service import Listener, ModelThread, Report, Status, first_to_end
 from draftwire.speculation import Hello
 
@@ -23,6 +24,7 @@ async def serve(
         report(Status("starting", addresses={"--port": address}))
         log.info("loading %s; health is on %s", settings.model.name, address)
         drafter = await thread.load(lambda: _load(settings, report))
+        grammars = await thread.load(lambda: GrammarCompiler(drafter.tokenizer, trusted=True))
         await listener.set_serving()
         hello = Hello(
             drafter.tokenizer_fingerprint,
@@ -30,7 +32,7 @@ async def serve(
             settings.model.max_batch,
             settings.limits.nodes,
         )
-        engine = Engine(drafter)
+        engine = Engine(drafter, grammars.compile)
         link = VerifierLink(settings.verifier, hello, engine, thread, np.random.default_rng(random))
         await first_to_end(thread.run(engine.turn), link.run(report))
 

@@ -4,7 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from draftwire.errors import DraftwireError, RequestError
-from draftwire.generation import Chunk, Completion, FinishReason, Message, Request, Usage
+from draftwire.generation import (
+    Chunk,
+    Completion,
+    FinishReason,
+    Logprob,
+    Message,
+    ModelInfo,
+    Request,
+    Usage,
+)
+from draftwire.guide import Guide
 from draftwire.sampling import Sampling
 
 if TYPE_CHECKING:
@@ -25,7 +35,10 @@ __all__ = [
     "Completion",
     "DraftwireError",
     "FinishReason",
+    "Guide",
+    "Logprob",
     "Message",
+    "ModelInfo",
     "Request",
     "RequestError",
     "Sampling",

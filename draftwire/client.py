@@ -1,14 +1,16 @@
 """Blocking and async clients of a verifier."""
 
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Generator, Iterator
+from contextlib import contextmanager
 from typing import Self
 
 import grpc
 
-from draftwire.errors import RequestError
-from draftwire.generation import Chunk, Completion, Request
+from draftwire.errors import RequestError, require
+from draftwire.generation import Chunk, Completion, ModelInfo, Request
+from draftwire.v1.generation_pb2 import GetModelInfoRequest
 from draftwire.v1.generation_pb2_grpc import GenerationServiceStub
-from draftwire.wire.generation import decode_chunk, encode_request
+from draftwire.wire.generation import decode_chunk, decode_model_info, encode_request
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 # gRPC would otherwise send even loopback traffic to the environment's http_proxy.
@@ -26,14 +28,23 @@ class Client:
         """Yields the answer as it is made. Closing the generator cancels the request."""
         call = self._stub.Generate(encode_request(request), timeout=timeout)
         try:
-            yield from map(decode_chunk, call)
-        except grpc.RpcError as error:
-            raise _failure(error) from None
+            with _failures():
+                yield from map(decode_chunk, call)
         finally:
             call.cancel()
 
     def generate(self, request: Request, *, timeout: float | None = None) -> Completion:
-        return Completion.join(list(self.stream(request, timeout=timeout)))
+        return self.generate_all(_one_sample(request), timeout=timeout)[0]
+
+    def generate_all(self, request: Request, *, timeout: float | None = None) -> list[Completion]:
+        """One answer for each of the request's samples."""
+        return Completion.join_all(self.stream(request, timeout=timeout))
+
+    def model_info(self, *, timeout: float | None = None) -> ModelInfo:
+        with _failures():
+            return decode_model_info(
+                self._stub.GetModelInfo(GetModelInfoRequest(), timeout=timeout)
+            )
 
     def close(self) -> None:
         self._channel.close()
@@ -61,10 +72,9 @@ class AsyncClient:
         """Yields the answer as it is made. Closing the generator cancels the request."""
         call = self._stub.Generate(encode_request(request), timeout=timeout)
         try:
-            async for message in call:
-                yield decode_chunk(message)
-        except grpc.RpcError as error:
-            raise _failure(error) from None
+            with _failures():
+                async for message in call:
+                    yield decode_chunk(message)
         finally:
             call.cancel()
 
@@ -74,7 +84,25 @@ class AsyncClient:
         *,
         timeout: float | None = None,  # noqa: ASYNC109 - a gRPC deadline, which the server sees
     ) -> Completion:
-        return Completion.join([chunk async for chunk in self.stream(request, timeout=timeout)])
+        return (await self.generate_all(_one_sample(request), timeout=timeout))[0]
+
+    async def generate_all(
+        self,
+        request: Request,
+        *,
+        timeout: float | None = None,  # noqa: ASYNC109 - a gRPC deadline, which the server sees
+    ) -> list[Completion]:
+        """One answer for each of the request's samples."""
+        return Completion.join_all([chunk async for chunk in self.stream(request, timeout=timeout)])
+
+    async def model_info(
+        self,
+        *,
+        timeout: float | None = None,  # noqa: ASYNC109 - a gRPC deadline, which the server sees
+    ) -> ModelInfo:
+        with _failures():
+            call = self._stub.GetModelInfo(GetModelInfoRequest(), timeout=timeout)
+            return decode_model_info(await call)
 
     async def close(self) -> None:
         await self._channel.close()
@@ -86,5 +114,14 @@ class AsyncClient:
         await self.close()
 
 
-def _failure(error: grpc.RpcError) -> RequestError:
-    return RequestError(error.details() or error.code().name, error.code())
+def _one_sample(request: Request) -> Request:
+    require("samples", request.samples, request.samples == 1, "1 unless you call generate_all")
+    return request
+
+
+@contextmanager
+def _failures() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise RequestError(error.details() or error.code().name, error.code()) from None

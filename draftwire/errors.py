@@ -25,6 +25,12 @@ class ProtocolError(DraftwireError):
     """The other end of the Speculate stream broke its rules."""
 
 
+def require(name: str, value: object, valid: bool, expected: str) -> None:
+    """Refuses a field of a request, unless it is valid."""
+    if not valid:
+        raise RequestError(f"{name} must be {expected}, not {value}")
+
+
 def first_line(error: BaseException) -> str:
     """The gist of another library's error."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

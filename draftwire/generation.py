@@ -1,13 +1,21 @@
 """What a client sends and receives; proto/draftwire/v1/generation.proto is the reference."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from itertools import groupby
+from operator import attrgetter
 from typing import Literal
 
-from draftwire.errors import RequestError
+from draftwire.errors import require
+from draftwire.guide import Guide
 from draftwire.sampling import Sampling
 
 FinishReason = Literal["stop", "length"]
+
+MAX_SAMPLES = 128
+MAX_LOGPROBS = 20
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
 
 
 @dataclass(frozen=True)
@@ -26,15 +34,33 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     plain: bool = False
     return_prompt_token_ids: bool = False
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    samples: int = 1
+    guide: Guide | None = None
+    cache_salt: str = field(default="", repr=False)
 
     def __post_init__(self) -> None:
-        if self.max_tokens is not None and not 1 <= self.max_tokens < 2**31:
-            raise RequestError(f"max_tokens must be from 1 to 2**31 - 1, not {self.max_tokens}")
+        stops = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+        object.__setattr__(self, "stop", stops)
+        object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
+        for name, value, low, high in (
+            ("max_tokens", self.max_tokens, 1, 2**31 - 1),
+            ("min_tokens", self.min_tokens, 0, self.max_tokens or 2**31 - 1),
+            ("logprobs", self.logprobs, 0, MAX_LOGPROBS),
+            ("samples", self.samples, 1, MAX_SAMPLES),
+            ("the number of stop strings", len(stops), 0, MAX_STOPS),
+            *(("the length of a stop string", len(each), 1, MAX_STOP_LENGTH) for each in stops),
+        ):
+            require(name, value, value is None or low <= value <= high, f"from {low} to {high}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
-    """Counts of one request. Add them up to get a whole run's acceptance length."""
+    """Counts of one answer. Add them up to get a whole run's acceptance length."""
 
     prompt_tokens: int = 0
     completion_tokens: int = 0
@@ -42,6 +68,7 @@ class Usage:
     draft_tokens: int = 0
     accepted_tokens: int = 0
     drafted_steps: int = 0
+    cached_tokens: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(**{name: count + vars(other)[name] for name, count in vars(self).items()})
@@ -50,6 +77,16 @@ class Usage:
     def acceptance_length(self) -> float | None:
         """Tokens per step that had a draft, or None if no step had one."""
         return 1 + self.accepted_tokens / self.drafted_steps if self.drafted_steps else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logprob:
+    """A token's chance under the model itself. `piece` may be part of a UTF-8 character."""
+
+    token_id: int
+    logprob: float
+    piece: bytes
+    top: tuple["Logprob", ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +99,8 @@ class Chunk:
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
     prompt_token_ids: tuple[int, ...] = ()
+    sample_index: int = 0
+    logprobs: tuple[Logprob, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,10 +112,13 @@ class Completion:
     prompt_token_ids: tuple[int, ...]
     finish_reason: FinishReason
     usage: Usage
+    logprobs: tuple[Logprob, ...] = ()
 
     @classmethod
     def join(cls, chunks: Sequence[Chunk]) -> "Completion":
-        """Puts together all the chunks of a finished stream."""
+        """Puts together all the chunks of one finished sample."""
+        if len({chunk.sample_index for chunk in chunks}) > 1:
+            raise ValueError("the chunks are of several samples: use join_all")
         last = chunks[-1] if chunks else None
         if last is None or last.finish_reason is None or last.usage is None:
             raise ValueError("the stream has not finished")
@@ -86,4 +128,20 @@ class Completion:
             prompt_token_ids=last.prompt_token_ids,
             finish_reason=last.finish_reason,
             usage=last.usage,
+            logprobs=tuple(each for chunk in chunks for each in chunk.logprobs),
         )
+
+    @classmethod
+    def join_all(cls, chunks: Iterable[Chunk]) -> list["Completion"]:
+        """The samples of a finished stream, in order."""
+        index = attrgetter("sample_index")
+        return [cls.join(list(own)) for _, own in groupby(sorted(chunks, key=index), index)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    name: str
+    vocab_size: int
+    max_context: int
+    eos_token_ids: tuple[int, ...]
+    has_chat_template: bool

@@ -1,21 +1,26 @@
 """The settings that shape the target's distribution."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from draftwire.errors import RequestError
+from draftwire.errors import require
 
 GREEDY_BELOW = 1e-5
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """Applied in this order: temperature, top-k, top-p, min-p. The defaults filter nothing."""
+    """Applied in this order: bias, penalties, temperature, top-k, top-p, min-p."""
 
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int | None = None
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         for name, valid, expected in (
@@ -24,9 +29,14 @@ class Sampling:
             ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
             ("min_p", 0 <= self.min_p <= 1, "from 0 to 1"),
             ("seed", self.seed is None or 0 <= self.seed < 2**64, "from 0 to 2**64 - 1"),
+            ("repetition_penalty", 0.01 <= self.repetition_penalty <= 100, "from 0.01 to 100"),
+            ("presence_penalty", -2 <= self.presence_penalty <= 2, "from -2 to 2"),
+            ("frequency_penalty", -2 <= self.frequency_penalty <= 2, "from -2 to 2"),
         ):
-            if not valid:
-                raise RequestError(f"{name} must be {expected}, not {getattr(self, name)}")
+            require(name, getattr(self, name), valid, expected)
+        object.__setattr__(self, "logit_bias", dict(self.logit_bias))
+        for token, bias in self.logit_bias.items():
+            require(f"logit_bias for token {token}", bias, -100 <= bias <= 100, "from -100 to 100")
 
     @property
     def greedy(self) -> bool:

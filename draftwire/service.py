@@ -19,6 +19,8 @@ from draftwire.errors import StartupError
 P = ParamSpec("P")
 T = TypeVar("T")
 
+MAX_REQUEST_BYTES = 4 << 20
+
 
 @dataclass(frozen=True)
 class Status:
@@ -36,10 +38,25 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+@asynccontextmanager
+async def binding(host: str, port: int, option: str) -> AsyncIterator[str]:
+    """Gives the host's one address to bind, and names the option if the block cannot bind it."""
+    try:
+        # Given a name, gRPC is content with any of its addresses, and would miss a busy one.
+        found = await asyncio.get_running_loop().getaddrinfo(host, None)
+        host = str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
+        yield host
+    except (RuntimeError, OSError, UnicodeError):
+        raise StartupError(
+            f"cannot listen on {join_address(host, port)}: {option} is in use,"
+            " or --host is not an address of this machine"
+        ) from None
+
+
 class Listener:
     """A gRPC server on one port. Its health is NOT_SERVING until `set_serving`."""
 
-    def __init__(self, *services: str, max_message_bytes: int = 4 << 20) -> None:
+    def __init__(self, *services: str, max_message_bytes: int = MAX_REQUEST_BYTES) -> None:
         # With SO_REUSEPORT, which is gRPC's default, binding a busy port would succeed.
         options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", max_message_bytes)]
         self.server = grpc.aio.server(options=options)
@@ -52,16 +69,8 @@ class Listener:
     @asynccontextmanager
     async def listening(self, host: str, port: int, option: str) -> AsyncIterator[str]:
         """Serves for the length of the block, and gives the address. Port 0 picks a free one."""
-        try:
-            # Given a name, gRPC is content with any of its addresses, and would miss a busy one.
-            found = await asyncio.get_running_loop().getaddrinfo(host, None)
-            host = str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
+        async with binding(host, port, option) as host:
             port = self.server.add_insecure_port(join_address(host, port))
-        except (RuntimeError, socket.gaierror, UnicodeError):
-            raise StartupError(
-                f"cannot listen on {join_address(host, port)}: {option} is in use,"
-                " or --host is not an address of this machine"
-            ) from None
         await self._set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
         await self.server.start()
         try:

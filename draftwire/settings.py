@@ -27,6 +27,7 @@ class ModelSettings:
     max_batch: int = 64
     memory_fraction: float | None = None
     prefill_chunk: int | None = None
+    prefix_cache: bool = True
 
     def __post_init__(self) -> None:
         if not re.fullmatch("auto|cpu|cuda(:[0-9]+)?", self.device):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from draftwire.sampling import Sampling
+from draftwire.rules import Rules
 from draftwire.tree import Tree
 
 PROTOCOL_VERSION = 1
@@ -30,7 +30,8 @@ class Open:
     sequence_id: int
     tokens: tuple[int, ...]
     prompt_length: int
-    sampling: Sampling
+    rules: Rules
+    cache_salt: str
 
 
 @dataclass(frozen=True)

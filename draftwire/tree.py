@@ -51,6 +51,13 @@ class Tree:
             node = self.parents[node]
         return tuple(reversed(path))
 
+    def token_paths(self) -> list[tuple[int, ...]]:
+        """The tokens that lead to the root, which are none, and then to each node."""
+        paths: list[tuple[int, ...]] = [()]
+        for parent, token in zip(self.parents, self.tokens, strict=True):
+            paths.append((*paths[1 + parent], token))
+        return paths
+
     def validate(self, *, vocab_size: int, max_nodes: int) -> None:
         """Raises ProtocolError unless both acceptance rules are defined on this tree."""
         _require(len(self) <= max_nodes, f"it has {len(self)} nodes, for a budget of {max_nodes}")

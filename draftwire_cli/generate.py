@@ -3,14 +3,15 @@
 import json as json_format
 import sys
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated
 
 import grpc
 from typer import Argument, Option, style
 
-from draftwire import Chunk, Client, Completion, Message, Request, RequestError, Sampling
+from draftwire import Chunk, Client, Completion, Message, RequestError
 from draftwire_cli import options
+from draftwire_cli.request import RequestOptions
 from draftwire_cli.terminal import console, launch_with_progress, printable
 from draftwire_cli.timing import Stopwatch, Timing
 
@@ -21,23 +22,15 @@ def generate(
     address: Annotated[
         str | None, Option(help="Ask the verifier at HOST:PORT, and start no services.")
     ] = None,
-    max_tokens: Annotated[
-        int | None, Option(help="The most tokens in the answer. By default, all that fit.")
-    ] = None,
-    temperature: options.Temperature = Sampling.temperature,
-    filters: options.FilterOptions,
+    asked: RequestOptions,
     raw: options.Raw = False,
     json: Annotated[bool, Option("--json", help="Print the answer as one JSON object.")] = False,
     color: Annotated[bool, Option("--color", help="Show tokens from the draft in green.")] = False,
     pair: options.PairOptions,
 ) -> None:
     """Stream an answer, from services started for the purpose unless --address is given."""
-    request = Request(
-        prompt if raw else [Message("user", prompt)],
-        max_tokens=max_tokens,
-        sampling=filters.sampling(temperature),
-        return_prompt_token_ids=json,
-    )
+    request = asked.request(prompt if raw else [Message("user", prompt)])
+    request = replace(request, return_prompt_token_ids=json)
     if address and pair != options.DEFAULT_PAIR:
         console.print(f"the model and tree options are ignored: {address} has its own")
     chunks: list[Chunk] = []
@@ -59,7 +52,9 @@ def generate(
                 print(flush=True)
         completion = Completion.join(chunks)
         if json:
-            print(json_format.dumps(asdict(completion)), flush=True)
+            fields = asdict(completion)
+            del fields["logprobs"]
+            print(json_format.dumps(fields), flush=True)
         console.print(_summary(completion, stopwatch.timing()), style="dim")
 
 

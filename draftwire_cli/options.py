@@ -36,6 +36,9 @@ class ModelOptions:
     prefill_chunk: Annotated[
         int | None, Option(help="Prompt tokens in one pass: 96 on a CPU, and 1024 on a GPU.")
     ] = None
+    prefix_cache: Annotated[bool, Option(help="Reuse the KV of earlier prompts and answers.")] = (
+        ModelSettings.prefix_cache
+    )
 
     def settings(self, name: str) -> ModelSettings:
         return ModelSettings(name, **vars(self))
@@ -67,6 +70,7 @@ class ListeningOptions:
     draft_port: Annotated[int, Option(help="For drafters, which see every prompt.")] = (
         VerifierSettings.draft_port
     )
+    http_port: Annotated[int, Option(help="For the OpenAI API.")] = VerifierSettings.http_port
     draft_timeout: Annotated[
         float, Option(help="Seconds to wait for a tree before dropping its drafter.")
     ] = VerifierSettings.draft_timeout
@@ -75,7 +79,7 @@ class ListeningOptions:
         return VerifierSettings(model, **vars(self))
 
 
-PRIVATE_PORTS = ListeningOptions(port=0, draft_port=0)
+PRIVATE_PORTS = ListeningOptions(port=0, draft_port=0, http_port=0)
 
 
 @dataclass(frozen=True, kw_only=True)

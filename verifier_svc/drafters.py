@@ -105,7 +105,7 @@ class DrafterPool:
         news = {link: self._verdicts(link) for link in self.links}
         seated = {seat.sequence for link in self.links for seat in link.seats.values()}
         for sequence in running:
-            if sequence.plain or sequence in seated:
+            if sequence.request.plain or sequence in seated:
                 continue
             if able := [link for link in self.links if link.can_take(sequence)]:
                 link = min(able, key=lambda each: len(each.seats))
@@ -167,5 +167,5 @@ class DrafterPool:
 def _open(link: Link, sequence: Sequence) -> Open:
     sequence_id, link.opened = link.opened, link.opened + 1
     link.seats[sequence_id] = Seat(sequence, len(sequence.tokens), sequence.usage.steps)
-    tokens = tuple(sequence.tokens)
-    return Open(sequence_id, tokens, sequence.usage.prompt_tokens, sequence.sampling)
+    tokens, salt = tuple(sequence.tokens), sequence.request.cache_salt
+    return Open(sequence_id, tokens, sequence.usage.prompt_tokens, sequence.rules, salt)

@@ -1,19 +1,30 @@
-"""The verifier's step: schedule, run the target, verify, commit."""
+"""The verifier's step: schedule, run the target, shape, verify, commit."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from random import Random
+from typing import TYPE_CHECKING
 
 import grpc
+from torch import Tensor
 
 from draftwire.errors import RequestError
 from draftwire.generation import Request, Usage
 from draftwire.model.runner import ModelRunner
+from draftwire.ops.logits import edited, score
 from draftwire.ops.sampling import NO_TOKEN, Draw, Outcome
 from draftwire.pages import Move, PageTable
+from draftwire.rules import Rules
+from draftwire.shaping import Edits, Shaper
+from draftwire.tree import ROOT
 from verifier_svc.drafters import DrafterPool
-from verifier_svc.scheduler import Scheduler
-from verifier_svc.sequence import Progress, Sequence
+from verifier_svc.prompts import require_tokens
+from verifier_svc.scheduler import Batch, Scheduler
+from verifier_svc.sequence import Emit, Sequence
 from verifier_svc.settings import VerifierSettings
+from verifier_svc.text import StopFinder, TextStream
+
+if TYPE_CHECKING:
+    from draftwire.grammar.state import GrammarState
 
 
 class Engine:
@@ -27,17 +38,26 @@ class Engine:
         self.drafters = DrafterPool(vocab_size=target.vocab_size, timeout=settings.draft_timeout)
 
     def new_sequence(
-        self, prompt: list[int], request: Request, emit: Callable[[Progress | RequestError], object]
+        self,
+        prompt: list[int],
+        request: Request,
+        emit: Emit,
+        sample_index: int = 0,
+        grammar: "GrammarState | None" = None,
     ) -> Sequence:
-        limit = self.target.max_context
+        """`grammar` is the request's guide, compiled."""
+        tokens, limit = list(prompt), self.target.max_context
+        rules = self._rules(request, sample_index)
         return Sequence(
-            tokens=list(prompt),
+            tokens=tokens,
             max_length=min(limit, len(prompt) + (request.max_tokens or limit)),
-            sampling=request.sampling,
-            eos_tokens=self.target.checkpoint.eos_tokens,
-            plain=request.plain,
+            request=request,
+            rules=rules,
+            shaper=Shaper(rules, tokens, len(prompt), grammar),
             key=self._random.getrandbits(64),
-            table=PageTable(self.target.pool),
+            table=PageTable(self.target.pool, request.cache_salt),
+            text=TextStream(self.target.checkpoint.tokenizer, prompt),
+            stops=StopFinder(request.stop),
             emit=emit,
             usage=Usage(prompt_tokens=len(prompt)),
         )
@@ -56,21 +76,67 @@ class Engine:
     def step(self) -> None:
         batch = self.scheduler.next_batch()
         logits = self.target.forward(batch.spans)  # [roots and nodes, vocab]
-        trees = [each.tree for each in batch.decoding]
-        draws = [Draw(each.sampling, len(each.tokens), each.key) for each in batch.decoding]
-        outcomes = self.target.device.sampler.verify(logits, trees, draws)
-        self.target.move(list(map(self._commit, batch.decoding, outcomes)))
+        shaped = edited(logits, _edits(batch, logits.shape[1]))
+        trees, draws = [each.tree for each in batch.decoding], [*map(_draw, batch.decoding)]
+        outcomes = self.target.device.sampler.verify(shaped, trees, draws)
+        results = zip(batch.decoding, outcomes, batch.roots, strict=True)
+        self.target.move([self._commit(*each, logits) for each in results])
 
-    def _commit(self, sequence: Sequence, outcome: Outcome) -> list[Move]:
-        progress = sequence.commit(outcome.path, outcome.token)
-        # A failure beyond an accepted end of sequence is one that plain decoding never meets.
-        failed = progress.tokens[-1] == NO_TOKEN
-        if failed:
-            reason = "the target model gave logits that are not finite"
-            sequence.emit(RequestError(reason, grpc.StatusCode.INTERNAL))
-        else:
+    def _rules(self, request: Request, sample_index: int) -> Rules:
+        require_tokens("stop_token_ids", request.stop_token_ids, self.target.vocab_size)
+        require_tokens("logit_bias", request.sampling.logit_bias, self.target.vocab_size)
+        own = () if request.ignore_eos else self.target.checkpoint.eos_tokens
+        ends = frozenset({*own, *request.stop_token_ids})
+        if request.guide and not ends:
+            cause = "ignore_eos is set" if request.ignore_eos else "this model has none"
+            raise RequestError(f"a guide needs an end token, and {cause}: give stop_token_ids")
+        return Rules(
+            sampling=request.sampling,
+            sample_index=sample_index,
+            guide=request.guide,
+            end_tokens=ends,
+            min_tokens=request.min_tokens,
+        )
+
+    def _commit(
+        self, sequence: Sequence, outcome: Outcome, root: int, logits: Tensor
+    ) -> list[Move]:
+        token = None if outcome.token == NO_TOKEN else outcome.token
+        progress = sequence.commit(outcome.path, token)
+        if progress.tokens:
+            if (alternatives := sequence.request.logprobs) is not None:
+                rows = [root + 1 + node for node in (ROOT, *outcome.path)][: len(progress.tokens)]
+                scores = score(logits[rows], progress.tokens, alternatives)
+                progress = replace(progress, scores=tuple(scores))
             sequence.emit(progress)
-        if failed or progress.finish_reason:
+        moves = sequence.table.keep(sequence.last_path)
+        # A failure beyond the answer's end is one that plain decoding never meets.
+        if token is None and not progress.finish_reason:
+            sequence.emit(_failure(sequence, logits.shape[1]))
+        if token is None or progress.finish_reason:
             self.scheduler.end(sequence)
-            return []
-        return sequence.table.keep(outcome.path)
+        return moves
+
+
+def _edits(batch: Batch, width: int) -> dict[int, Edits]:
+    """By row of the logits."""
+    return {
+        row: sequence.shaper.edits(path, width)
+        for sequence, root in zip(batch.decoding, batch.roots, strict=True)
+        if sequence.shaper.active
+        for row, path in enumerate(sequence.tree.token_paths(), root)
+    }
+
+
+def _draw(sequence: Sequence) -> Draw:
+    rules = sequence.rules
+    return Draw(rules.sampling, len(sequence.tokens), sequence.key, rules.sample_index)
+
+
+def _failure(sequence: Sequence, width: int) -> RequestError:
+    """Why a sequence has no next token."""
+    if cause := sequence.shaper.dead_end(width):
+        return RequestError(f"the answer cannot go on: {cause}")
+    return RequestError(
+        "the target model gave logits that are not finite", grpc.StatusCode.INTERNAL
+    )

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from typing import TYPE_CHECKING
 
 import grpc
 
@@ -12,22 +11,25 @@ from draftwire.errors import ProtocolError, RequestError
 from draftwire.service import sender_to
 from draftwire.speculation import PROTOCOL_VERSION, Hello, VerifierEvent, Welcome
 from draftwire.tree import MAX_NODES, MAX_PROPOSAL_TOKENS
-from draftwire.v1.generation_pb2 import GenerateRequest, GenerateResponse
+from draftwire.v1.generation_pb2 import (
+    GenerateRequest,
+    GenerateResponse,
+    GetModelInfoRequest,
+    GetModelInfoResponse,
+)
 from draftwire.v1.generation_pb2_grpc import GenerationServiceServicer
 from draftwire.v1.speculation_pb2 import SpeculateRequest, SpeculateResponse
 from draftwire.v1.speculation_pb2_grpc import SpeculationServiceServicer
 from draftwire.wire import speculation as wire
-from draftwire.wire.generation import decode_request, encode_chunk
+from draftwire.wire.generation import decode_request, encode_chunk, encode_model_info
 from verifier_svc.drafters import Dismissal, Link
-
-if TYPE_CHECKING:
-    from verifier_svc.verifier import Verifier
+from verifier_svc.verifier import Verifier, require_loaded
 
 log = logging.getLogger(__name__)
 
 
 class GenerationFront(GenerationServiceServicer):
-    def __init__(self, loaded: "asyncio.Future[Verifier]") -> None:
+    def __init__(self, loaded: asyncio.Future[Verifier]) -> None:
         self._loaded = loaded
 
     async def Generate(
@@ -35,18 +37,27 @@ class GenerationFront(GenerationServiceServicer):
         request: GenerateRequest,
         context: grpc.aio.ServicerContext[GenerateRequest, GenerateResponse],
     ) -> AsyncIterator[GenerateResponse]:
-        if not self._loaded.done():
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "the model is still loading")
         try:
-            async with aclosing(self._loaded.result().generate(decode_request(request))) as chunks:
+            verifier = require_loaded(self._loaded)
+            async with aclosing(verifier.generate(decode_request(request))) as chunks:
                 async for chunk in chunks:
                     yield encode_chunk(chunk)
         except RequestError as error:
             await context.abort(error.code, str(error))
 
+    async def GetModelInfo(
+        self,
+        request: GetModelInfoRequest,
+        context: grpc.aio.ServicerContext[GetModelInfoRequest, GetModelInfoResponse],
+    ) -> GetModelInfoResponse:
+        try:
+            return encode_model_info(require_loaded(self._loaded).info)
+        except RequestError as error:
+            await context.abort(error.code, str(error))
+
 
 class SpeculationFront(SpeculationServiceServicer):
-    def __init__(self, loaded: "asyncio.Future[Verifier]") -> None:
+    def __init__(self, loaded: asyncio.Future[Verifier]) -> None:
         self._loaded = loaded
 
     async def Speculate(
@@ -82,9 +93,7 @@ class SpeculationFront(SpeculationServiceServicer):
             verifier.thread.call(pool.detach, link)
 
 
-async def _read(
-    messages: AsyncIterator[SpeculateRequest], verifier: "Verifier", link: Link
-) -> None:
+async def _read(messages: AsyncIterator[SpeculateRequest], verifier: Verifier, link: Link) -> None:
     pool = verifier.engine.drafters
     try:
         async for message in messages:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
+from itertools import accumulate
 
 from draftwire.batch import Span
 from verifier_svc.sequence import Sequence
@@ -12,6 +13,11 @@ class Batch:
     spans: list[Span]
     decoding: list[Sequence]  # those whose span reaches the root, in the order of their logits
 
+    @property
+    def roots(self) -> list[int]:
+        """For each decoding sequence, the row of its root's logits. Its nodes' rows follow."""
+        return [0, *accumulate(1 + len(each.tree) for each in self.decoding)][:-1]
+
 
 class Scheduler:
     """First come, first served. When pages run out, the youngest sequence gives up its own."""
@@ -21,8 +27,8 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
 
-    def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+    def add(self, *sequences: Sequence) -> None:
+        self.waiting += sequences
 
     def end(self, sequence: Sequence) -> None:
         """Frees a finished or cancelled sequence. Ending it again does nothing."""
@@ -42,7 +48,7 @@ class Scheduler:
                 served += 1
             else:
                 self._preempt(self.running.pop())
-        while self.waiting and len(self.running) < self._max_batch and _reserve(self.waiting[0]):
+        while self.waiting and len(self.running) < self._max_batch and _start(self.waiting[0]):
             self.running.append(self.waiting.popleft())
 
     def next_batch(self) -> Batch:
@@ -52,6 +58,7 @@ class Scheduler:
         """
         batch, room = Batch([], []), self._prefill_chunk
         for sequence in self.running:
+            sequence.reuse_prefix()  # also what the sequences before it have just taken on
             tokens, tree = sequence.pending, sequence.tree
             if len(tokens) - 1 <= room:
                 nodes = zip(tree.parents, tree.tokens, strict=True)
@@ -64,9 +71,18 @@ class Scheduler:
         return batch
 
     def _preempt(self, sequence: Sequence) -> None:
-        """It resumes by prefilling its tokens again, which gives the same KV."""
+        """It resumes by prefilling what has left the cache by then, which gives the same KV."""
         sequence.table.release()
+        sequence.preempted = True
         self.waiting.appendleft(sequence)
+
+
+def _start(sequence: Sequence) -> bool:
+    """Cached pages come first, since those that others hold take no room."""
+    sequence.reuse_prefix()
+    if not (started := _reserve(sequence)):
+        sequence.table.release()
+    return started
 
 
 def _reserve(sequence: Sequence) -> bool:

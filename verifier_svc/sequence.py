@@ -1,13 +1,19 @@
-"""One request's state inside the verifier."""
+"""One answer's state inside the verifier."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from draftwire.errors import RequestError
-from draftwire.generation import FinishReason, Usage
+from draftwire.generation import FinishReason, Request, Usage
 from draftwire.pages import PageTable
-from draftwire.sampling import Sampling
+from draftwire.rules import Rules
+from draftwire.shaping import Shaper
 from draftwire.tree import Tree
+from verifier_svc.text import StopFinder, TextStream
+
+if TYPE_CHECKING:
+    from draftwire.ops.logits import Score
 
 
 @dataclass(frozen=True)
@@ -15,9 +21,14 @@ class Progress:
     """The tokens that one step committed. The first `accepted` came from the draft."""
 
     tokens: tuple[int, ...]
+    texts: tuple[str, ...]  # what each token let through
     accepted: int
     finish_reason: FinishReason | None
     usage: Usage
+    scores: "tuple[Score, ...]" = ()
+
+
+Emit = Callable[[Progress | RequestError], object]
 
 
 @dataclass(eq=False)
@@ -26,15 +37,18 @@ class Sequence:
 
     tokens: list[int]
     max_length: int
-    sampling: Sampling
-    eos_tokens: frozenset[int]
-    plain: bool
+    request: Request
+    rules: Rules
+    shaper: Shaper
     key: int  # the randomness of an unseeded request, which no drafter may learn
     table: PageTable
-    emit: Callable[[Progress | RequestError], object]
+    text: TextStream
+    stops: StopFinder
+    emit: Emit
     usage: Usage
     tree: Tree = field(default_factory=Tree)
     last_path: tuple[int, ...] = ()
+    preempted: bool = False  # ever
     ended: bool = False
 
     @property
@@ -47,23 +61,41 @@ class Sequence:
         """The longest path that could still be used: every step adds a token of its own."""
         return self.max_length - len(self.tokens) - 1
 
-    def commit(self, path: tuple[int, ...], token: int) -> Progress:
-        """Appends the accepted path and the target's token, as far as the answer goes."""
-        start = len(self.tokens)
+    def reuse_prefix(self) -> None:
+        """Takes what the cache has. After a preemption, that is its own work and is not counted."""
+        counted = self.usage.cached_tokens if self.table.length else 0
+        reused = self.table.reuse(self.tokens)
+        if not self.preempted and counted + reused != self.usage.cached_tokens:
+            self.usage = replace(self.usage, cached_tokens=counted + reused)
+
+    def commit(self, path: tuple[int, ...], token: int | None) -> Progress:
+        """Appends the accepted path and the target's token, if any, until the answer ends."""
+        start, texts = len(self.tokens), []
         reason: FinishReason | None = None
         for each in (*(self.tree.tokens[node] for node in path), token):
-            self.tokens.append(each)
-            if each in self.eos_tokens or len(self.tokens) == self.max_length:
-                reason = "stop" if each in self.eos_tokens else "length"
+            if reason or each is None:
                 break
-        tokens = tuple(self.tokens[start:])
-        accepted = min(len(path), len(tokens))
+            text, reason = self._append(each)
+            texts.append(text)
+        accepted = min(len(path), len(texts))
         self.usage += Usage(
-            completion_tokens=len(tokens),
+            completion_tokens=len(texts),
             steps=1,
             draft_tokens=len(self.tree),
             accepted_tokens=accepted,
             drafted_steps=1 if self.tree else 0,
         )
-        self.tree, self.last_path = Tree(), path
-        return Progress(tokens, accepted, reason, self.usage)
+        self.tree, self.last_path = Tree(), path[:accepted]
+        return Progress(tuple(self.tokens[start:]), tuple(texts), accepted, reason, self.usage)
+
+    def _append(self, token: int) -> tuple[str, FinishReason | None]:
+        self.tokens.append(token)
+        ends, is_full = token in self.rules.end_tokens, len(self.tokens) == self.max_length
+        piece = "" if ends else self.text.push(token)
+        if ends or is_full:
+            piece += self.text.rest()
+        counts = len(self.tokens) - self.usage.prompt_tokens > self.rules.min_tokens
+        text = self.stops.push(piece, counts=counts)
+        if ends or self.stops.found:
+            return text + self.stops.held, "stop"
+        return (text + self.stops.held, "length") if is_full else (text, None)

@@ -3,22 +3,21 @@
 import asyncio
 import logging
 from random import Random, SystemRandom
-from typing import TYPE_CHECKING
 
 from draftwire.service import Listener, ModelThread, Report, Status
 from draftwire.v1.generation_pb2_grpc import add_GenerationServiceServicer_to_server
 from draftwire.v1.speculation_pb2_grpc import add_SpeculationServiceServicer_to_server
 from verifier_svc.grpc_fronts import GenerationFront, SpeculationFront
 from verifier_svc.settings import VerifierSettings
-
-if TYPE_CHECKING:
-    from verifier_svc.verifier import Verifier
+from verifier_svc.verifier import Verifier
 
 log = logging.getLogger(__name__)
 
 
 async def serve(settings: VerifierSettings, report: Report, random: Random | None = None) -> None:
     """Serves until cancelled. `random` gives unseeded requests their randomness."""
+    from verifier_svc.http.front import HttpFront  # aiohttp is slow to import, for a client
+
     loaded: asyncio.Future[Verifier] = asyncio.get_running_loop().create_future()
     clients = Listener("draftwire.v1.GenerationService")
     drafters = Listener("draftwire.v1.SpeculationService", max_message_bytes=64 << 20)
@@ -26,11 +25,10 @@ async def serve(settings: VerifierSettings, report: Report, random: Random | Non
     add_SpeculationServiceServicer_to_server(SpeculationFront(loaded), drafters.server)
     thread = ModelThread()
 
-    def load() -> "Verifier":
+    def load() -> Verifier:
         # These import torch and transformers, which takes seconds.
         from draftwire.model.runner import ModelRunner
         from verifier_svc.engine import Engine
-        from verifier_svc.verifier import Verifier
 
         target = ModelRunner(settings.model, lambda text: report(Status(text)))
         return Verifier(Engine(target, settings, random or SystemRandom()), thread)
@@ -38,12 +36,15 @@ async def serve(settings: VerifierSettings, report: Report, random: Random | Non
     async with (
         clients.listening(settings.host, settings.port, "--port") as address,
         drafters.listening(settings.host, settings.draft_port, "--draft-port") as draft_address,
+        HttpFront(loaded).listening(settings.host, settings.http_port) as http_address,
     ):
-        report(Status("starting", addresses={"--port": address, "--draft-port": draft_address}))
+        addresses = {"--port": address, "--draft-port": draft_address, "--http-port": http_address}
+        report(Status("starting", addresses=addresses))
         log.info("loading %s", settings.model.name)
         loaded.set_result(await thread.load(load))
         await clients.set_serving()
         await drafters.set_serving()
         log.info("serving clients on %s and drafters on %s", address, draft_address)
+        log.info("serving the OpenAI API on http://%s/v1", http_address)
         report(Status("ready", ready=True))
         await thread.run(loaded.result().engine.turn)

@@ -1,6 +1,7 @@
 """The verifier's options."""
 
 from dataclasses import dataclass
+from itertools import combinations
 
 from draftwire.errors import StartupError
 from draftwire.settings import ModelSettings, require_range
@@ -12,11 +13,18 @@ class VerifierSettings:
     host: str = "127.0.0.1"
     port: int = 50051
     draft_port: int = 50052
+    http_port: int = 8000
     draft_timeout: float = 10.0
 
     def __post_init__(self) -> None:
-        require_range("--port", self.port, 0, 65535)
-        require_range("--draft-port", self.draft_port, 0, 65535)
         require_range("--draft-timeout", self.draft_timeout, 0.01, 3600)
-        if self.port == self.draft_port != 0:
-            raise StartupError(f"--port and --draft-port must differ, but both are {self.port}")
+        ports = {
+            "--port": self.port,
+            "--draft-port": self.draft_port,
+            "--http-port": self.http_port,
+        }
+        for option, port in ports.items():
+            require_range(option, port, 0, 65535)
+        for one, other in combinations(ports, 2):
+            if ports[one] == ports[other] != 0:
+                raise StartupError(f"{one} and {other} must differ, but both are {ports[one]}")

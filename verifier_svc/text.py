@@ -1,52 +1,18 @@
-"""Text to tokens for prompts, and tokens to text for answers."""
+"""Turns an answer's tokens into text, and finds its stop strings."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, cast
-
-from draftwire.errors import RequestError, first_line
-from draftwire.generation import Message
+import re
+from collections.abc import Sequence
+from typing import Any
 
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
 CONTEXT_TOKENS = 8
+CHARACTER_TOKENS = 4  # the most that one character can span
 
-
-def encode_prompt(
-    prompt: str | Sequence[Message] | Sequence[int],
-    tokenizer: Any,
-    *,
-    vocab_size: int,
-    max_context: int,
-) -> list[int]:
-    tokens: list[int]
-    if isinstance(prompt, str):
-        tokens = tokenizer.encode(prompt, verbose=False)
-    elif prompt and isinstance(prompt[0], Message):
-        text = _apply_template(cast(Sequence[Message], prompt), tokenizer)
-        tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-    else:
-        tokens = list(cast(Sequence[int], prompt))
-    if not tokens:
-        raise RequestError("the prompt is empty")
-    if len(tokens) >= max_context:
-        raise RequestError(
-            f"the prompt's {len(tokens)} tokens leave no room in the context of {max_context}"
-        )
-    for token in (min(tokens), max(tokens)):
-        if not 0 <= token < vocab_size:
-            raise RequestError(f"token id {token} is outside the vocabulary of {vocab_size}")
-    return tokens
-
-
-def _apply_template(messages: Sequence[Message], tokenizer: Any) -> str:
-    if not tokenizer.chat_template:
-        raise RequestError("this model has no chat template: send a plain prompt (--raw)")
-    if not all(message.role for message in messages):
-        raise RequestError("every message needs a role")
-    turns = [vars(message) for message in messages]
-    try:
-        return str(tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
-    except Exception as error:  # a template is a program, and may fail in any way
-        raise RequestError(f"the chat template refused the messages: {first_line(error)}") from None
+# Byte-level BPE writes a printable byte as itself, and the others, in order, from U+0100 on.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(code): byte for code, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}), 256)
+}
 
 
 class TextStream:
@@ -67,22 +33,73 @@ class TextStream:
                 self._shown = list(prompt[start:])
                 break
 
-    def push(self, tokens: Iterable[int]) -> str:
-        pieces = []
-        for token in tokens:
-            self._held.append(token)
-            text = self.rest()
-            if text and not text.endswith(UNFINISHED):
-                pieces.append(text)
-                self._shown, self._held = self._held, []
-        return "".join(pieces)
+    def push(self, token: int) -> str:
+        self._held.append(token)
+        text = self.rest()
+        if text and not text.endswith(UNFINISHED):
+            self._shown, self._held = self._held, []
+            return text
+        # Little is ever held, or a long run of such tokens would take quadratic time.
+        if not self._decode([token, token]):
+            self._held.pop()
+        elif len(self._held) == 2 * CHARACTER_TOKENS:
+            settled, self._held = self._held[:CHARACTER_TOKENS], self._held[CHARACTER_TOKENS:]
+            length = len(self._after(self._shown, settled))
+            self._shown = settled
+            return text[:length]
+        return ""
 
     def rest(self) -> str:
         """What is held back, for the end of the answer."""
-        return self._decode(self._shown + self._held)[len(self._decode(self._shown)) :]
+        return self._after(self._shown, self._held)
+
+    def _after(self, context: list[int], tokens: list[int]) -> str:
+        return self._decode(context + tokens)[len(self._decode(context)) :]
 
     def _decode(self, tokens: Sequence[int]) -> str:
-        text: str = self._tokenizer.decode(
-            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
-        return text
+        return _decode(self._tokenizer, tokens, skip_special_tokens=True)
+
+
+class StopFinder:
+    """Passes text on up to the first stop string, holding back what might be the start of one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self.held = ""
+        self.found = False
+
+    def push(self, piece: str, *, counts: bool) -> str:
+        """A stop string that ends in this piece ends the text, if it `counts`."""
+        text, old = self.held + piece, len(self.held)
+        starts = {stop: text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stops}
+        # The first to be completed, so that the cut does not depend on where tokens end.
+        spans = [(start + len(stop), start) for stop, start in starts.items() if start >= 0]
+        if spans and counts:
+            self.held, self.found = "", True
+            return text[: min(spans)[1]]
+        safe = 0
+        while safe < len(text) and not self._may_grow(text[safe:]):
+            safe += 1
+        self.held = text[safe:]
+        return text[:safe]
+
+    def _may_grow(self, text: str) -> bool:
+        return any(stop.startswith(text) and stop != text for stop in self._stops)
+
+
+def piece_of(tokenizer: Any, token: int) -> bytes:
+    """A token's bytes in the middle of a text, which may be part of a character."""
+    once, twice = (_decode(tokenizer, [token] * n, skip_special_tokens=False) for n in (1, 2))
+    if UNFINISHED not in once:
+        return twice[len(once) :].encode()
+    name = tokenizer.convert_ids_to_tokens(token)
+    if fallback := re.fullmatch("<0x([0-9A-F]{2})>", name):
+        return bytes.fromhex(fallback[1])
+    return bytes(map(_BYTES.__getitem__, name)) if _BYTES.keys() >= {*name} else once.encode()
+
+
+def _decode(tokenizer: Any, tokens: Sequence[int], *, skip_special_tokens: bool) -> str:
+    text: str = tokenizer.decode(
+        tokens, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+    )
+    return text

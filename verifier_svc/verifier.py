@@ -1,61 +1,117 @@
 """The event loop's side of a loaded verifier: the one path that every request takes."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
+from dataclasses import replace
+from functools import cache, partial
+from typing import TYPE_CHECKING
+
+import grpc
 
 from draftwire.errors import RequestError
-from draftwire.generation import Chunk, Request
+from draftwire.generation import Chunk, Logprob, ModelInfo, Request
+from draftwire.grammar.compiler import GrammarCompiler
 from draftwire.service import ModelThread, sender_to
-from verifier_svc.engine import Engine
-from verifier_svc.sequence import Progress
-from verifier_svc.text import TextStream, encode_prompt
+from verifier_svc.prompts import encode_prompt
+from verifier_svc.sequence import Progress, Sequence
+from verifier_svc.text import piece_of
+
+if TYPE_CHECKING:
+    from verifier_svc.engine import Engine
+
+News = tuple[int, Progress | RequestError]  # of the answer with that index
 
 
 class Verifier:
-    def __init__(self, engine: Engine, thread: ModelThread) -> None:
+    def __init__(self, engine: "Engine", thread: ModelThread) -> None:
         self.engine, self.thread = engine, thread
-
-    async def generate(self, request: Request) -> AsyncGenerator[Chunk]:
-        """Streams an answer. Closing the generator frees the sequence on both services."""
-        target, scheduler = self.engine.target, self.engine.scheduler
-        prompt = await asyncio.to_thread(
-            encode_prompt,
-            request.prompt,
-            target.checkpoint.tokenizer,
+        target, self._tokenizer = engine.target, engine.target.checkpoint.tokenizer
+        self._grammars = GrammarCompiler(self._tokenizer)
+        self._piece = cache(partial(piece_of, self._tokenizer))
+        self.info = ModelInfo(
+            name=target.checkpoint.name,
             vocab_size=target.vocab_size,
             max_context=target.max_context,
+            eos_token_ids=tuple(sorted(target.checkpoint.eos_tokens)),
+            has_chat_template=bool(self._tokenizer.chat_template),
         )
-        text = TextStream(target.checkpoint.tokenizer, prompt)
-        echo = tuple(prompt) if request.return_prompt_token_ids else ()
-        steps: asyncio.Queue[Progress | RequestError] = asyncio.Queue()
-        sequence = self.engine.new_sequence(prompt, request, sender_to(steps))
-        self.thread.call(scheduler.add, sequence)
+
+    async def generate(self, *requests: Request) -> AsyncGenerator[Chunk]:
+        """Streams the requests' samples, numbered through. Closing it frees them on both services.
+
+        If one request is refused, none starts.
+        """
+        news: asyncio.Queue[News] = asyncio.Queue()
+        sequences: list[Sequence] = []
+        for request in requests:
+            sequences += await self._prepare(request, len(sequences), sender_to(news))
+        scheduler, unfinished = self.engine.scheduler, len(sequences)
+        self.thread.call(scheduler.add, *sequences)
         try:
-            while isinstance(step := await steps.get(), Progress):
-                for chunk in _chunks(step, text, echo):
+            while unfinished:
+                index, step = await news.get()
+                if isinstance(step, RequestError):
+                    raise step
+                for chunk in self._chunks(index, sequences[index], step):
                     yield chunk
-                if step.finish_reason:
-                    return
-            raise step
+                unfinished -= bool(step.finish_reason)
         finally:
-            self.thread.call(scheduler.end, sequence)
+            for sequence in sequences:
+                self.thread.call(scheduler.end, sequence)
+
+    async def _prepare(
+        self, request: Request, first: int, send: Callable[[News], object]
+    ) -> list[Sequence]:
+        guide = request.guide
+        grammar = await asyncio.wrap_future(self._grammars.compile(guide)) if guide else None
+
+        def emit(index: int, step: Progress | RequestError) -> None:
+            send((first + index, step))
+
+        def samples() -> list[Sequence]:
+            limits = {"vocab_size": self.info.vocab_size, "max_context": self.info.max_context}
+            prompt = encode_prompt(request.prompt, self._tokenizer, **limits)
+            return [
+                self.engine.new_sequence(prompt, request, partial(emit, index), index, grammar)
+                for index in range(request.samples)
+            ]
+
+        return await asyncio.to_thread(samples)
+
+    def _chunks(self, index: int, sequence: Sequence, step: Progress) -> Iterator[Chunk]:
+        """A step's accepted tokens and then the target's own, as one chunk each."""
+        count = len(step.tokens)
+        for start, end in ((0, step.accepted), (step.accepted, count)):
+            if start == end:
+                continue
+            chunk = Chunk(
+                text="".join(step.texts[start:end]),
+                token_ids=step.tokens[start:end],
+                from_draft=end == step.accepted,
+                sample_index=index,
+                logprobs=tuple(
+                    self._logprob(token, *score)
+                    for token, score in zip(
+                        step.tokens[start:], step.scores[start:end], strict=False
+                    )
+                ),
+            )
+            if end == count and step.finish_reason:
+                echoed = step.usage.prompt_tokens * sequence.request.return_prompt_token_ids
+                chunk = replace(
+                    chunk,
+                    finish_reason=step.finish_reason,
+                    usage=step.usage,
+                    prompt_token_ids=tuple(sequence.tokens[:echoed]),
+                )
+            yield chunk
+
+    def _logprob(self, token: int, logprob: float, top: list[tuple[int, float]]) -> Logprob:
+        others = tuple(self._logprob(*each, []) for each in top)
+        return Logprob(token_id=token, logprob=logprob, piece=self._piece(token), top=others)
 
 
-def _chunks(step: Progress, text: TextStream, prompt: tuple[int, ...]) -> Iterator[Chunk]:
-    """A step's accepted tokens and then the target's own, as one chunk each."""
-    tokens, from_draft = step.tokens, step.accepted == len(step.tokens)
-    if step.accepted and not from_draft:
-        accepted, tokens = tokens[: step.accepted], tokens[step.accepted :]
-        yield Chunk(text=text.push(accepted), token_ids=accepted, from_draft=True)
-    if step.finish_reason is None:
-        yield Chunk(text=text.push(tokens), token_ids=tokens)
-        return
-    spoken = tokens[:-1] if step.finish_reason == "stop" else tokens
-    yield Chunk(
-        text=text.push(spoken) + text.rest(),
-        token_ids=tokens,
-        from_draft=from_draft,
-        finish_reason=step.finish_reason,
-        usage=step.usage,
-        prompt_token_ids=prompt,
-    )
+def require_loaded(loaded: asyncio.Future[Verifier]) -> Verifier:
+    if not loaded.done():
+        raise RequestError("the model is still loading", grpc.StatusCode.UNAVAILABLE)
+    return loaded.result()

@@ -1,5 +1,7 @@
 """Checks greedy answers against transformers. Both engines run in this thread, with no gRPC."""
 
+from concurrent.futures import Future
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -10,16 +12,16 @@ from transformers import AutoModelForCausalLM
 from drafter_svc.engine import Session
 from drafter_svc.methods.model import ModelDrafter
 from drafter_svc.settings import DrafterSettings
-from draftwire import Request
+from draftwire import Request, RequestError
 from draftwire.model.runner import ModelRunner
 from draftwire.settings import ModelSettings
 from draftwire.speculation import Hello, Welcome
 from draftwire.tree import MAX_NODES, MAX_PROPOSAL_TOKENS
 from verifier_svc.drafters import Dismissal, Link
 from verifier_svc.engine import Engine
-from verifier_svc.sequence import Sequence
+from verifier_svc.prompts import encode_prompt
+from verifier_svc.sequence import Progress, Sequence
 from verifier_svc.settings import VerifierSettings
-from verifier_svc.text import encode_prompt
 
 Answer = tuple[list[int], int]  # all of a sequence's tokens, and how many are its prompt
 
@@ -40,16 +42,17 @@ def generate(
     hello = Hello("", drafter.max_context, len(requests), draft.limits.nodes)
     link = Link("in process", hello, inbox.append)
     welcome = Welcome(settings.name, target.vocab_size, MAX_NODES, MAX_PROPOSAL_TOKENS)
-    session = Session(
-        drafter, welcome, lambda sent: engine.drafters.receive(link, sent), np.random.default_rng(0)
-    )
+    send = partial(engine.drafters.receive, link)
+    # No request here has a guide.
+    session = Session(drafter, welcome, send, np.random.default_rng(0), lambda _: Future())
     engine.drafters.attach(link)
 
     sequences: list[Sequence] = []
+    steps: list[Progress | RequestError] = []
     limits = {"vocab_size": target.vocab_size, "max_context": target.max_context}
     for request in requests:
         prompt = encode_prompt(request.prompt, target.checkpoint.tokenizer, **limits)
-        sequences.append(engine.new_sequence(prompt, request, lambda _: None))
+        sequences.append(engine.new_sequence(prompt, request, steps.append))
         engine.scheduler.add(sequences[-1])
     while engine.turn() is not None:
         while inbox:
@@ -58,8 +61,8 @@ def generate(
             session.receive(news)
         while session.work():
             pass
-    if min(each.tokens[-1] for each in sequences) < 0:
-        raise RuntimeError("the target gave logits that are not finite")
+    if failures := [each for each in steps if isinstance(each, RequestError)]:
+        raise RuntimeError(failures[0])
     if not any(each.usage.drafted_steps for each in sequences):
         raise RuntimeError("no step had a draft")
     return [(each.tokens, each.usage.prompt_tokens) for each in sequences]

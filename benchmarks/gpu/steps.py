@@ -1,6 +1,6 @@
 """Times the verifier's step, from spans to verdicts, against the time to read the weights."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -18,26 +18,29 @@ from draftwire.tree import Tree
 
 def measure(gpu: Gpu, settings: ModelSettings, context: int, repeats: int) -> Iterator[Figure]:
     runner = ModelRunner(settings)
-    table, draws = PageTable(runner.pool), [Draw(Sampling(temperature=0), context)]
-    table.reserve(context)
-    runner.forward([table.extend(torch.randint(100, (context,)).tolist(), logit_rows=0)])
+    draws = [Draw(Sampling(temperature=0), context)]
 
-    def step(tree: Tree) -> None:
+    def step(tree: Tree) -> Callable[[], None]:
+        """One step that can be made again and again, after the same context."""
+        table = PageTable(runner.pool)
         table.reserve(context + 1 + len(tree))
+        runner.forward([table.extend(torch.randint(100, (context,)).tolist(), logit_rows=0)])
         nodes = zip(tree.parents, tree.tokens, strict=True)
-        logits = runner.forward([table.extend([1], nodes, logit_rows=1 + len(tree))])
-        runner.device.sampler.verify(logits, [tree], draws)
-        runner.move([table.keep(tree.path_to(len(tree) - 1))])
-        table.length = context  # so that every step sees the same context
+        span = table.extend([1], nodes, logit_rows=1 + len(tree))
+        moves = table.keep(tree.path_to(len(tree) - 1))
+
+        def run() -> None:
+            runner.device.sampler.verify(runner.forward([span]), [tree], draws)
+            runner.move([moves])
+
+        return run
 
     # A step reads one row of an embedding table that is not also the head, and all else whole.
     model = skeleton(runner.checkpoint.config, "eager")
     unread = 0 if model.config.tie_word_embeddings else model.model.embed_tokens.weight.numel()
     weight_bytes = (model.num_parameters() - unread) * runner.dtype.itemsize
     sample = torch.rand(min(weight_bytes, 2**31) // 4, device=gpu.device)
-    reading, plain, verifying = microseconds(
-        gpu, repeats, sample.sum, lambda: step(Tree()), lambda: step(TREE)
-    )
+    reading, plain, verifying = microseconds(gpu, repeats, sample.sum, step(Tree()), step(TREE))
     floor = [each * weight_bytes / sample.nbytes for each in reading]
     yield Figure("reading the weights, at the rate of a sum", floor, "us")
     yield Figure(f"plain step, after {context} tokens", plain, "us")

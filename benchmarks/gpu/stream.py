@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+import verifier_svc.http.front  # noqa: F401 - fails here, and not in a child, if it cannot load
 from benchmarks.gpu import host
 from benchmarks.gpu.figures import ROUNDS, Figure, ratios
 from drafter_svc.settings import DrafterSettings
@@ -30,9 +31,11 @@ def measure(
     in_models = SPAWN.Value("d", 0.0)
     outside, lengths, rates = [], [], {False: list[float](), True: list[float]()}
     with ExitStack() as stack:
-        verifier = VerifierSettings(target, port=0, draft_port=0, draft_timeout=600)
+        # Every round asks the same prompts, so both services do without the prefix cache.
+        target, draft = (replace(each, prefix_cache=False) for each in (target, drafter.model))
+        verifier = VerifierSettings(target, port=0, draft_port=0, http_port=0, draft_timeout=600)
         ports = stack.enter_context(_service(verifier, in_models, on_host))
-        drafter = replace(drafter, verifier=ports["--draft-port"])
+        drafter = replace(drafter, model=draft, verifier=ports["--draft-port"])
         stack.enter_context(_service(drafter, in_models, on_host))
         client = stack.enter_context(Client(ports["--port"]))
         client.generate(replace(requests[0], max_tokens=4))

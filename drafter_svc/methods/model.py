@@ -26,28 +26,33 @@ class _State:
 class ModelDrafter(Drafter):
     def __init__(self, model: ModelRunner, limits: TreeLimits) -> None:
         self.model, self._limits = model, limits
+        self.tokenizer = model.checkpoint.tokenizer
         self.tokenizer_fingerprint = model.checkpoint.tokenizer_fingerprint
         self.max_context = model.max_context
         self._states: dict[Sequence, _State] = {}
         self._moves: list[list[Move]] = []  # of all rollbacks since the last pass
 
     def open(self, sequence: Sequence) -> None:
-        self._states[sequence] = _State(PageTable(self.model.pool))
+        self._states[sequence] = _State(PageTable(self.model.pool, sequence.cache_salt))
 
     def reserve(self, sequence: Sequence) -> bool:
         # A node that was run keeps its slot even if better ones then push it out of the tree.
         levels = range(1, min(self._limits.max_depth, sequence.budget))
         slots = sum(min(self._limits.max_children**d, sequence.budget - d) for d in levels)
-        return self._states[sequence].table.reserve(len(sequence.tokens) + slots)
+        table = self._states[sequence].table
+        table.reuse(sequence.tokens)
+        return table.reserve(len(sequence.tokens) + slots)
 
     def catch_up(self, sequences: list[Sequence]) -> list[Sequence]:
         spans, caught_up, room = [], [], self.model.prefill_chunk
         for sequence in sequences:
+            table = self._states[sequence].table
+            table.reuse(sequence.tokens)  # also what the sequences before it have just taken on
             tokens = self._pending(sequence)[:-1]  # the root runs with the first tree
             if len(tokens) <= room:
                 caught_up.append(sequence)
             if chunk := tokens[:room]:
-                spans.append(self._states[sequence].table.extend(chunk, logit_rows=0))
+                spans.append(table.extend(chunk, logit_rows=0))
                 room -= len(chunk)
         if spans:
             self._forward(spans)
@@ -60,8 +65,8 @@ class ModelDrafter(Drafter):
         while levels:
             logits = self._forward([self._span(*level) for level in levels.items()])
             parents = [(each, node) for each, nodes in levels.items() for node in nodes]
-            depths = [(each, node.depth) for each, node in parents]
-            guessed = guess(self.model.device.sampler, logits, depths)
+            paths = [(each, node.path) for each, node in parents]
+            guessed = guess(self.model.device.sampler, logits, paths)
             for (each, node), guesses in zip(parents, guessed, strict=True):
                 builders[each].expand(node, guesses)
             levels = {each: nodes for each in levels if (nodes := builders[each].next_level())}

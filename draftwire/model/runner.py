@@ -62,7 +62,7 @@ class ModelRunner:
                 model_context=context, needed=working, available=device.free_memory()
             )
             self.model.allocate(Capacity(pages, settings.max_batch, self.prefill_chunk))
-            self.pool = PagePool(pages)
+            self.pool = PagePool(pages, caching=settings.prefix_cache)
             self._warm_up()
         log.info(
             "loaded %s: %s, context of %d tokens, KV capacity of %d tokens",

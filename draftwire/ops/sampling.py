@@ -15,7 +15,7 @@ from draftwire.tree import ROOT, Tree
 NO_TOKEN = -1  # the logits held NaN or +inf, or only -inf
 
 # Settings in kernels/portable/distribution.h.
-SETTINGS = np.dtype("u8, f4, f4, f4, i4, i4, i4")
+SETTINGS = np.dtype("u8, f4, f4, f4, i4, i4, u2, u2")
 SETTINGS_WORDS = SETTINGS.itemsize // 4
 
 
@@ -26,6 +26,7 @@ class Draw:
     sampling: Sampling
     position: int
     key: int = 0
+    sample_index: int = 0
 
     @property
     def philox_key(self) -> int:
@@ -103,7 +104,8 @@ def pack_settings(draws: Sequence[Draw]) -> NDArray[np.int32]:
         sampling = draw.sampling
         temperature = 0 if sampling.greedy else sampling.temperature
         filters = (sampling.top_p, sampling.min_p, sampling.top_k)
-        rows.append((draw.philox_key, temperature, *filters, draw.position, sampling.repeatable))
+        noise = (draw.position, draw.sample_index, sampling.repeatable)
+        rows.append((draw.philox_key, temperature, *filters, *noise))
     return np.array(rows, SETTINGS).view(np.int32).reshape(-1, SETTINGS_WORDS)
 
 

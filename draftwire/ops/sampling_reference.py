@@ -38,14 +38,15 @@ def philox(key: int, counter: list[ArrayLike]) -> NDArray[np.uint64]:
     return np.stack([a, b, c, d], axis=-1)
 
 
-def uniforms(key: int, position: int, purpose: int, groups: int) -> Tensor:
+def uniforms(key: int, position: int, purpose: int, groups: int, sample_index: int = 0) -> Tensor:
     """[groups, 4], strictly inside (0, 1)."""
-    words = philox(key, [np.arange(groups), position, 0, purpose])
+    words = philox(key, [np.arange(groups), position, sample_index, purpose])
     return torch.from_numpy((words + 0.5) / 2**32)
 
 
-def gumbel(key: int, position: int, vocab: int) -> Tensor:
-    return -(-uniforms(key, position, NOISE, vocab // 4 + 1).flatten()[:vocab].log()).log()
+def gumbel(key: int, position: int, vocab: int, sample_index: int = 0) -> Tensor:
+    uniform = uniforms(key, position, NOISE, vocab // 4 + 1, sample_index).flatten()[:vocab]
+    return -(-uniform.log()).log()
 
 
 def verify(logits: Tensor, tree: Tree, draw: Draw) -> Outcome:
@@ -58,7 +59,7 @@ def verify(logits: Tensor, tree: Tree, draw: Draw) -> Outcome:
         if not draw.sampling.repeatable:
             coins = uniforms(key, position, ACCEPTANCE, len(tree) + 1)[1:, 0]
             accepted, residual = _reject_in_turn(residual, tree, node, coins)
-        token = int((residual.log() + gumbel(key, position, vocab)).argmax())
+        token = int((residual.log() + gumbel(key, position, vocab, draw.sample_index)).argmax())
         if draw.sampling.repeatable:
             accepted = next((child for child in children if tree.tokens[child] == token), None)
         if accepted is None:

@@ -24,25 +24,37 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x64raftwire/v1/generation.proto\x12\x0c\x64raftwire.v1\"\xef\x01\n\x0fGenerateRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.draftwire.v1.Message\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x17\n\nmax_tokens\x18\x04 \x01(\x05H\x01\x88\x01\x01\x12(\n\x08sampling\x18\x05 \x01(\x0b\x32\x16.draftwire.v1.Sampling\x12\r\n\x05plain\x18\x06 \x01(\x08\x12\x1f\n\x17return_prompt_token_ids\x18\x07 \x01(\x08\x42\t\n\x07_promptB\r\n\x0b_max_tokens\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xaa\x01\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_k\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x04\x88\x01\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seed\"\xb8\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x12\n\nfrom_draft\x18\x03 \x01(\x08\x12\x31\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x1a.draftwire.v1.FinishReason\x12\"\n\x05usage\x18\x05 \x01(\x0b\x32\x13.draftwire.v1.Usage\x12\x18\n\x10prompt_token_ids\x18\x06 \x03(\x05\"\x8e\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\r\n\x05steps\x18\x03 \x01(\x05\x12\x14\n\x0c\x64raft_tokens\x18\x04 \x01(\x05\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x05 \x01(\x05\x12\x15\n\rdrafted_steps\x18\x06 \x01(\x05*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32`\n\x11GenerationService\x12K\n\x08Generate\x12\x1d.draftwire.v1.GenerateRequest\x1a\x1e.draftwire.v1.GenerateResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x64raftwire/v1/generation.proto\x12\x0c\x64raftwire.v1\"\xbb\x03\n\x0fGenerateRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.draftwire.v1.Message\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x17\n\nmax_tokens\x18\x04 \x01(\x05H\x01\x88\x01\x01\x12(\n\x08sampling\x18\x05 \x01(\x0b\x32\x16.draftwire.v1.Sampling\x12\r\n\x05plain\x18\x06 \x01(\x08\x12\x1f\n\x17return_prompt_token_ids\x18\x07 \x01(\x08\x12\x0c\n\x04stop\x18\x08 \x03(\t\x12\x16\n\x0estop_token_ids\x18\t \x03(\x05\x12\x12\n\nmin_tokens\x18\n \x01(\x05\x12\x12\n\nignore_eos\x18\x0b \x01(\x08\x12\x15\n\x08logprobs\x18\x0c \x01(\x05H\x02\x88\x01\x01\x12\x14\n\x07samples\x18\r \x01(\x05H\x03\x88\x01\x01\x12\"\n\x05guide\x18\x0e \x01(\x0b\x32\x13.draftwire.v1.Guide\x12\x12\n\ncache_salt\x18\x0f \x01(\tB\t\n\x07_promptB\r\n\x0b_max_tokensB\x0b\n\t_logprobsB\n\n\x08_samples\"_\n\x05Guide\x12\x18\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05regex\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x03 \x03(\tB\x0e\n\x0c_json_schemaB\x08\n\x06_regex\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xb9\x03\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_k\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x04\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x39\n\nlogit_bias\x18\t \x03(\x0b\x32%.draftwire.v1.Sampling.LogitBiasEntry\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penalty\"\xf7\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x12\n\nfrom_draft\x18\x03 \x01(\x08\x12\x31\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x1a.draftwire.v1.FinishReason\x12\"\n\x05usage\x18\x05 \x01(\x0b\x32\x13.draftwire.v1.Usage\x12\x18\n\x10prompt_token_ids\x18\x06 \x03(\x05\x12\x14\n\x0csample_index\x18\x07 \x01(\x05\x12\'\n\x08logprobs\x18\x08 \x03(\x0b\x32\x15.draftwire.v1.Logprob\"_\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\r\n\x05piece\x18\x03 \x01(\x0c\x12\"\n\x03top\x18\x04 \x03(\x0b\x32\x15.draftwire.v1.Logprob\"\xa5\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\r\n\x05steps\x18\x03 \x01(\x05\x12\x14\n\x0c\x64raft_tokens\x18\x04 \x01(\x05\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x05 \x01(\x05\x12\x15\n\rdrafted_steps\x18\x06 \x01(\x05\x12\x15\n\rcached_tokens\x18\x07 \x01(\x05\"\x15\n\x13GetModelInfoRequest\"\x7f\n\x14GetModelInfoResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\x05\x12\x13\n\x0bmax_context\x18\x03 \x01(\x05\x12\x15\n\reos_token_ids\x18\x04 \x03(\x05\x12\x19\n\x11has_chat_template\x18\x05 \x01(\x08*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xb7\x01\n\x11GenerationService\x12K\n\x08Generate\x12\x1d.draftwire.v1.GenerateRequest\x1a\x1e.draftwire.v1.GenerateResponse0\x01\x12U\n\x0cGetModelInfo\x12!.draftwire.v1.GetModelInfoRequest\x1a\".draftwire.v1.GetModelInfoResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'draftwire.v1.generation_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=836
-  _globals['_FINISHREASON']._serialized_end=931
+  _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
+  _globals['_FINISHREASON']._serialized_start=1743
+  _globals['_FINISHREASON']._serialized_end=1838
   _globals['_GENERATEREQUEST']._serialized_start=48
-  _globals['_GENERATEREQUEST']._serialized_end=287
-  _globals['_MESSAGE']._serialized_start=289
-  _globals['_MESSAGE']._serialized_end=329
-  _globals['_SAMPLING']._serialized_start=332
-  _globals['_SAMPLING']._serialized_end=502
-  _globals['_GENERATERESPONSE']._serialized_start=505
-  _globals['_GENERATERESPONSE']._serialized_end=689
-  _globals['_USAGE']._serialized_start=692
-  _globals['_USAGE']._serialized_end=834
-  _globals['_GENERATIONSERVICE']._serialized_start=933
-  _globals['_GENERATIONSERVICE']._serialized_end=1029
+  _globals['_GENERATEREQUEST']._serialized_end=491
+  _globals['_GUIDE']._serialized_start=493
+  _globals['_GUIDE']._serialized_end=588
+  _globals['_MESSAGE']._serialized_start=590
+  _globals['_MESSAGE']._serialized_end=630
+  _globals['_SAMPLING']._serialized_start=633
+  _globals['_SAMPLING']._serialized_end=1074
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=905
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=953
+  _globals['_GENERATERESPONSE']._serialized_start=1077
+  _globals['_GENERATERESPONSE']._serialized_end=1324
+  _globals['_LOGPROB']._serialized_start=1326
+  _globals['_LOGPROB']._serialized_end=1421
+  _globals['_USAGE']._serialized_start=1424
+  _globals['_USAGE']._serialized_end=1589
+  _globals['_GETMODELINFOREQUEST']._serialized_start=1591
+  _globals['_GETMODELINFOREQUEST']._serialized_end=1612
+  _globals['_GETMODELINFORESPONSE']._serialized_start=1614
+  _globals['_GETMODELINFORESPONSE']._serialized_end=1741
+  _globals['_GENERATIONSERVICE']._serialized_start=1841
+  _globals['_GENERATIONSERVICE']._serialized_end=2024
 # @@protoc_insertion_point(module_scope)

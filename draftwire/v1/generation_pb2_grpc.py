@@ -40,6 +40,11 @@ class GenerationServiceStub:
                 request_serializer=draftwire_dot_v1_dot_generation__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=draftwire_dot_v1_dot_generation__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.GetModelInfo = channel.unary_unary(
+                '/draftwire.v1.GenerationService/GetModelInfo',
+                request_serializer=draftwire_dot_v1_dot_generation__pb2.GetModelInfoRequest.SerializeToString,
+                response_deserializer=draftwire_dot_v1_dot_generation__pb2.GetModelInfoResponse.FromString,
+                _registered_method=True)
 
 
 class GenerationServiceServicer:
@@ -47,10 +52,18 @@ class GenerationServiceServicer:
     """
 
     def Generate(self, request, context):
-        """Streams one answer. Cancelling the call stops the work and frees its memory.
+        """Streams the answer, or several interleaved. Cancelling the call stops the work and frees its
+        memory.
 
         Fails with INVALID_ARGUMENT for a bad request, UNAVAILABLE while the model loads or the
         server stops, and INTERNAL if the model gives logits that are not finite.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetModelInfo(self, request, context):
+        """Describes the target. Fails with UNAVAILABLE while it loads.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -63,6 +76,11 @@ def add_GenerationServiceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=draftwire_dot_v1_dot_generation__pb2.GenerateRequest.FromString,
                     response_serializer=draftwire_dot_v1_dot_generation__pb2.GenerateResponse.SerializeToString,
+            ),
+            'GetModelInfo': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetModelInfo,
+                    request_deserializer=draftwire_dot_v1_dot_generation__pb2.GetModelInfoRequest.FromString,
+                    response_serializer=draftwire_dot_v1_dot_generation__pb2.GetModelInfoResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -93,6 +111,33 @@ class GenerationService:
             '/draftwire.v1.GenerationService/Generate',
             draftwire_dot_v1_dot_generation__pb2.GenerateRequest.SerializeToString,
             draftwire_dot_v1_dot_generation__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetModelInfo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftwire.v1.GenerationService/GetModelInfo',
+            draftwire_dot_v1_dot_generation__pb2.GetModelInfoRequest.SerializeToString,
+            draftwire_dot_v1_dot_generation__pb2.GetModelInfoResponse.FromString,
             options,
             channel_credentials,
             insecure,

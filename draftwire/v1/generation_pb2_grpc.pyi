@@ -34,11 +34,14 @@ class GenerationServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> GenerationServiceAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.GenerateResponse]
-    """Streams one answer. Cancelling the call stops the work and frees its memory.
+    """Streams the answer, or several interleaved. Cancelling the call stops the work and frees its
+    memory.
 
     Fails with INVALID_ARGUMENT for a bad request, UNAVAILABLE while the model loads or the
     server stops, and INTERNAL if the model gives logits that are not finite.
     """
+    GetModelInfo: _grpc.UnaryUnaryMultiCallable[_generation_pb2.GetModelInfoRequest, _generation_pb2.GetModelInfoResponse]
+    """Describes the target. Fails with UNAVAILABLE while it loads."""
 
 @_typing.type_check_only
 class GenerationServiceAsyncStub(GenerationServiceStub):
@@ -46,11 +49,14 @@ class GenerationServiceAsyncStub(GenerationServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.GenerateResponse]  # type: ignore[assignment]
-    """Streams one answer. Cancelling the call stops the work and frees its memory.
+    """Streams the answer, or several interleaved. Cancelling the call stops the work and frees its
+    memory.
 
     Fails with INVALID_ARGUMENT for a bad request, UNAVAILABLE while the model loads or the
     server stops, and INTERNAL if the model gives logits that are not finite.
     """
+    GetModelInfo: _aio.UnaryUnaryMultiCallable[_generation_pb2.GetModelInfoRequest, _generation_pb2.GetModelInfoResponse]  # type: ignore[assignment]
+    """Describes the target. Fails with UNAVAILABLE while it loads."""
 
 class GenerationServiceServicer(metaclass=_abc_1.ABCMeta):
     """Generates text from the target model."""
@@ -61,10 +67,19 @@ class GenerationServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _generation_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_generation_pb2.GenerateResponse], _abc.AsyncIterator[_generation_pb2.GenerateResponse]]:
-        """Streams one answer. Cancelling the call stops the work and frees its memory.
+        """Streams the answer, or several interleaved. Cancelling the call stops the work and frees its
+        memory.
 
         Fails with INVALID_ARGUMENT for a bad request, UNAVAILABLE while the model loads or the
         server stops, and INTERNAL if the model gives logits that are not finite.
         """
+
+    @_abc_1.abstractmethod
+    def GetModelInfo(
+        self,
+        request: _generation_pb2.GetModelInfoRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.GetModelInfoResponse, _abc.Awaitable[_generation_pb2.GetModelInfoResponse]]:
+        """Describes the target. Fails with UNAVAILABLE while it loads."""
 
 def add_GenerationServiceServicer_to_server(servicer: GenerationServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

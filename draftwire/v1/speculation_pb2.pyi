@@ -246,8 +246,19 @@ class Open(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_LENGTH_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
+    SAMPLE_INDEX_FIELD_NUMBER: _builtins.int
+    GUIDE_FIELD_NUMBER: _builtins.int
+    END_TOKENS_FIELD_NUMBER: _builtins.int
+    MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
     prompt_length: _builtins.int
     """How many of them are the prompt."""
+    sample_index: _builtins.int
+    """Which of its request's samples this is. With the seed, it picks the shared noise."""
+    min_tokens: _builtins.int
+    """No end token is among this many first tokens of the answer."""
+    cache_salt: _builtins.str
+    """Only sequences with the same salt may share cached prefixes."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The committed tokens: the prompt and the answer so far."""
@@ -258,16 +269,29 @@ class Open(_message.Message):
         other by rejection sampling.
         """
 
+    @_builtins.property
+    def guide(self) -> _generation_pb2.Guide:
+        """The request's grammar, if any, which the verifier has already compiled."""
+
+    @_builtins.property
+    def end_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The tokens that end the answer."""
+
     def __init__(
         self,
         *,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         prompt_length: _builtins.int = ...,
         sampling: _generation_pb2.Sampling | None = ...,
+        sample_index: _builtins.int = ...,
+        guide: _generation_pb2.Guide | None = ...,
+        end_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        min_tokens: _builtins.int = ...,
+        cache_salt: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["guide", b"guide", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_length", b"prompt_length", "sampling", b"sampling", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "end_tokens", b"end_tokens", "guide", b"guide", "min_tokens", b"min_tokens", "prompt_length", b"prompt_length", "sample_index", b"sample_index", "sampling", b"sampling", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

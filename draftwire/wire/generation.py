@@ -1,10 +1,11 @@
 """The messages of GenerationService."""
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 from draftwire.errors import RequestError
-from draftwire.generation import Chunk, FinishReason, Message, Request, Usage
+from draftwire.generation import Chunk, FinishReason, Logprob, Message, ModelInfo, Request, Usage
+from draftwire.guide import Guide
 from draftwire.sampling import Sampling
 from draftwire.v1 import generation_pb2 as pb
 
@@ -14,6 +15,7 @@ _REASON_CODES: dict[FinishReason | None, pb.FinishReason.ValueType] = {
     "length": pb.FINISH_REASON_LENGTH,
 }
 _REASONS = {code: reason for reason, code in _REASON_CODES.items()}
+_COMPOSITE = ("prompt", "messages", "token_ids", "sampling", "guide")  # fields of a request
 
 
 def encode_sampling(sampling: Sampling) -> pb.Sampling:
@@ -21,16 +23,24 @@ def encode_sampling(sampling: Sampling) -> pb.Sampling:
 
 
 def decode_sampling(message: pb.Sampling) -> Sampling:
-    return Sampling(**{field.name: value for field, value in message.ListFields()})
+    return Sampling(**_given(message))
+
+
+def encode_guide(guide: Guide | None) -> pb.Guide | None:
+    return pb.Guide(**vars(guide)) if guide else None
+
+
+def decode_guide(holder: Any) -> Guide | None:
+    """From a message that has a `guide` field."""
+    return Guide(**_given(holder.guide)) if holder.HasField("guide") else None
 
 
 def encode_request(request: Request) -> pb.GenerateRequest:
     try:
         message = pb.GenerateRequest(
-            max_tokens=request.max_tokens,
             sampling=encode_sampling(request.sampling),
-            plain=request.plain,
-            return_prompt_token_ids=request.return_prompt_token_ids,
+            guide=encode_guide(request.guide),
+            **{name: value for name, value in vars(request).items() if name not in _COMPOSITE},
         )
         match request.prompt:
             case str(text):
@@ -52,10 +62,9 @@ def decode_request(message: pb.GenerateRequest) -> Request:
         raise RequestError("exactly one of prompt, messages and token_ids is required")
     return Request(
         turns or list(message.token_ids) or message.prompt,
-        max_tokens=message.max_tokens if message.HasField("max_tokens") else None,
         sampling=decode_sampling(message.sampling),
-        plain=message.plain,
-        return_prompt_token_ids=message.return_prompt_token_ids,
+        guide=decode_guide(message),
+        **{name: value for name, value in _given(message).items() if name not in _COMPOSITE},
     )
 
 
@@ -67,16 +76,52 @@ def encode_chunk(chunk: Chunk) -> pb.GenerateResponse:
         finish_reason=_REASON_CODES[chunk.finish_reason],
         usage=pb.Usage(**vars(chunk.usage)) if chunk.usage else None,
         prompt_token_ids=chunk.prompt_token_ids,
+        sample_index=chunk.sample_index,
+        logprobs=map(_encode_logprob, chunk.logprobs),
     )
 
 
 def decode_chunk(message: pb.GenerateResponse) -> Chunk:
-    counts = {field.name: count for field, count in message.usage.ListFields()}
     return Chunk(
         text=message.text,
         token_ids=tuple(message.token_ids),
         from_draft=message.from_draft,
         finish_reason=_REASONS.get(message.finish_reason, "stop"),
-        usage=Usage(**counts) if message.HasField("usage") else None,
+        usage=Usage(**_given(message.usage)) if message.HasField("usage") else None,
         prompt_token_ids=tuple(message.prompt_token_ids),
+        sample_index=message.sample_index,
+        logprobs=tuple(map(_decode_logprob, message.logprobs)),
     )
+
+
+def encode_model_info(info: ModelInfo) -> pb.GetModelInfoResponse:
+    return pb.GetModelInfoResponse(**vars(info))
+
+
+def decode_model_info(message: pb.GetModelInfoResponse) -> ModelInfo:
+    return ModelInfo(
+        name=message.name,
+        vocab_size=message.vocab_size,
+        max_context=message.max_context,
+        eos_token_ids=tuple(message.eos_token_ids),
+        has_chat_template=message.has_chat_template,
+    )
+
+
+def _encode_logprob(logprob: Logprob) -> pb.Logprob:
+    return pb.Logprob(
+        token_id=logprob.token_id,
+        logprob=logprob.logprob,
+        piece=logprob.piece,
+        top=map(_encode_logprob, logprob.top),
+    )
+
+
+def _decode_logprob(message: pb.Logprob) -> Logprob:
+    top = tuple(map(_decode_logprob, message.top))
+    return Logprob(token_id=message.token_id, logprob=message.logprob, piece=message.piece, top=top)
+
+
+def _given(message: Any) -> dict[str, Any]:
+    """The fields that are set, so that the others take a dataclass's defaults."""
+    return {field.name: value for field, value in message.ListFields()}

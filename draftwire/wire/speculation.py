@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from draftwire.errors import ProtocolError
+from draftwire.rules import Rules
 from draftwire.speculation import (
     Close,
     Decline,
@@ -17,7 +18,7 @@ from draftwire.speculation import (
 )
 from draftwire.tree import Proposal, Tree
 from draftwire.v1 import speculation_pb2 as pb
-from draftwire.wire.generation import decode_sampling, encode_sampling
+from draftwire.wire.generation import decode_guide, decode_sampling, encode_guide, encode_sampling
 
 
 def encode_hello(hello: Hello) -> pb.SpeculateRequest:
@@ -53,11 +54,8 @@ def encode_verifier_events(events: Iterable[VerifierEvent]) -> pb.SpeculateRespo
     for event in events:
         message = batch.events.add(sequence_id=event.sequence_id)
         match event:
-            case Open(_, tokens, prompt_length, sampling):
-                settings = encode_sampling(sampling)
-                message.open.CopyFrom(
-                    pb.Open(tokens=tokens, prompt_length=prompt_length, sampling=settings)
-                )
+            case Open():
+                message.open.CopyFrom(_encode_open(event))
             case Verdict(_, step, path, tokens, node_budget):
                 message.verdict.CopyFrom(
                     pb.Verdict(step=step, path=path, tokens=tokens, node_budget=node_budget)
@@ -74,9 +72,7 @@ def decode_verifier_events(batch: pb.SpeculateResponse) -> list[VerifierEvent]:
 def _decode_verifier_event(message: pb.VerifierEvent) -> VerifierEvent:
     match message.WhichOneof("event"):
         case "open":
-            opened = message.open
-            sampling = decode_sampling(opened.sampling)
-            return Open(message.sequence_id, tuple(opened.tokens), opened.prompt_length, sampling)
+            return _decode_open(message.sequence_id, message.open)
         case "verdict":
             verdict = message.verdict
             path, tokens = tuple(verdict.path), tuple(verdict.tokens)
@@ -84,6 +80,32 @@ def _decode_verifier_event(message: pb.VerifierEvent) -> VerifierEvent:
         case "close":
             return Close(message.sequence_id)
     raise ProtocolError("the verifier sent an event of an unknown kind")
+
+
+def _encode_open(event: Open) -> pb.Open:
+    rules = event.rules
+    return pb.Open(
+        tokens=event.tokens,
+        prompt_length=event.prompt_length,
+        sampling=encode_sampling(rules.sampling),
+        sample_index=rules.sample_index,
+        guide=encode_guide(rules.guide),
+        end_tokens=rules.end_tokens,
+        min_tokens=rules.min_tokens,
+        cache_salt=event.cache_salt,
+    )
+
+
+def _decode_open(sequence_id: int, message: pb.Open) -> Open:
+    rules = Rules(
+        sampling=decode_sampling(message.sampling),
+        sample_index=message.sample_index,
+        guide=decode_guide(message),
+        end_tokens=frozenset(message.end_tokens),
+        min_tokens=message.min_tokens,
+    )
+    tokens = tuple(message.tokens)
+    return Open(sequence_id, tokens, message.prompt_length, rules, message.cache_salt)
 
 
 def encode_drafter_events(events: Iterable[DrafterEvent]) -> pb.SpeculateRequest:

@@ -18,7 +18,7 @@ from draftwire_cli.bench.report import Rounds, table
 from draftwire_cli.bench.systems import System, draftwire_system
 from draftwire_cli.launcher import Services
 from draftwire_cli.terminal import console, launch_with_progress
-from verifier_svc.text import encode_prompt
+from verifier_svc.prompts import encode_prompt
 
 WARM_UP_TOKENS = 8
 
@@ -49,6 +49,8 @@ def bench(
     prompts = read_prompts(file, raw=raw)
     prompts = pick(prompts, per_group) if per_group else prompts
     template = Request("", max_tokens=max_tokens, sampling=filters.sampling(temperature))
+    # Each prompt is asked many times, and its prefill is to be timed every time.
+    pair = replace(pair, target=replace(pair.target, prefix_cache=False))
     target, drafter = pair.target.settings(pair.model), pair.drafter()
     draft = drafter.model if drafter else None
     requests = [replace(template, prompt=tokens) for tokens in _tokenize(prompts, file, target)]

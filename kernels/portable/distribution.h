@@ -27,9 +27,10 @@ struct Settings {
   float temperature;  // 0 is greedy
   float top_p;
   float min_p;
-  int top_k;         // 0 is off
-  int position;      // of the token that the (first) row predicts
-  int shared_noise;  // 1 for greedy and seeded requests, 0 for rejection sampling
+  int top_k;     // 0 is off
+  int position;  // of the token that the (first) row predicts
+  unsigned short sample_index;
+  unsigned short shared_noise;  // 1 for greedy and seeded requests, 0 for rejection sampling
 };
 
 constexpr int kNoToken = -1;  // the row has no distribution: it holds NaN or +inf, or only -inf
@@ -142,13 +143,15 @@ PORTABLE bool weigh(Block& block, const Logits<Format> row, const Settings& sett
 // Divides each weight by its token's exponential variate. In logarithms that adds Gumbel noise,
 // so the largest result is a draw from the distribution.
 template <class Block>
-PORTABLE void add_noise(Block& block, const Candidates& found, u64 key, int position) {
+PORTABLE void add_noise(Block& block, const Candidates& found, const Settings& settings,
+                        int position) {
+  const u64 key = settings.key;
+  const u32 sample = settings.sample_index;
   const int* tokens = found.tokens();
   float* weights = found.weights();
   block.each(found.count, [=](int i) {
     const u32 token = tokens[i];
-    // The counter's third word is the sample index, 0 for a request with one sample.
-    const Words four = philox(key, {{token / 4, u32(position), 0, kNoise}});
+    const Words four = philox(key, {{token / 4, u32(position), sample, kNoise}});
     const u32 even = token & 2 ? four.at[2] : four.at[0], odd = token & 2 ? four.at[3] : four.at[1];
     weights[i] /= exponential(token & 1 ? odd : even);
   });
@@ -156,8 +159,8 @@ PORTABLE void add_noise(Block& block, const Candidates& found, u64 key, int posi
 
 // Draws a token, and spoils the weights.
 template <class Block>
-PORTABLE int draw(Block& block, const Candidates& found, u64 key, int position) {
-  add_noise(block, found, key, position);
+PORTABLE int draw(Block& block, const Candidates& found, const Settings& settings, int position) {
+  add_noise(block, found, settings, position);
   const int* tokens = found.tokens();
   const float* weights = found.weights();
   const int n = found.vocab,
@@ -176,7 +179,7 @@ PORTABLE void probabilities(Block& block, const Logits<Format> row, const Settin
   Candidates found{scratch, row.vocab};
   if (settings.temperature == 0 || !weigh(block, row, settings, found)) return;
   const float scale = float(1 / total_of(block, found));
-  if (settings.shared_noise) add_noise(block, found, settings.key, settings.position);
+  if (settings.shared_noise) add_noise(block, found, settings, settings.position);
   block.each(found.count, [=](int i) { out[found.tokens()[i]] = found.weights()[i] * scale; });
 }
 

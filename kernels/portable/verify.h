@@ -118,7 +118,7 @@ PORTABLE Move step(Block& block, const Forest& forest, const Place at, const Log
     if (child == kNoChild) break;
     if (child != kNoResidual) return {child, forest.tokens[child]};
   }
-  const int token = draw(block, found, settings.key, at.position);
+  const int token = draw(block, found, settings, at.position);
   return settings.shared_noise ? follow(forest, at, token) : Move{kNoChild, token};
 }
 

@@ -62,7 +62,18 @@ def models(zoo):
 
 @pytest.fixture(scope="module")
 def address(models):
-    arguments = ("serve", *models, "--port", 0, "--draft-port", 0, "--min-score", 0)
+    arguments = (
+        "serve",
+        *models,
+        "--port",
+        0,
+        "--draft-port",
+        0,
+        "--http-port",
+        0,
+        "--min-score",
+        0,
+    )
     with started(*arguments, until=r"ready on (\S+)\n") as (process, children, found):
         yield found[1]
         process.terminate()
@@ -114,7 +125,7 @@ def test_an_answer_that_cannot_be_written_gives_one_line(address):
 
 
 def test_serve_reports_a_lost_drafter_and_ends_with_its_verifier(models):
-    arguments = ("serve", *models, "--port", 0, "--draft-port", 0)
+    arguments = ("serve", *models, "--port", 0, "--draft-port", 0, "--http-port", 0)
     with started(*arguments, until="ready on") as (process, children, _):
         verifier, drafter = sorted(children, key=psutil.Process.create_time)
         drafter.kill()
@@ -143,7 +154,7 @@ def test_options_come_from_the_environment_too(address):
 
 
 def test_the_two_services_run_as_commands_of_their_own(zoo):
-    verifier = ("verifier", "--model", zoo.target, "--port", 0, "--draft-port", 0)
+    verifier = ("verifier", "--model", zoo.target, "--port", 0, "--draft-port", 0, "--http-port", 0)
     log = r"(?s)KV capacity of \d+ tokens.*clients on (\S+) and drafters on (\S+)\n"
     with started(*verifier, until=log) as (first, _, ports):
         drafter = ("drafter", "--draft-model", zoo.draft, "--verifier", ports[2])
@@ -205,7 +216,15 @@ def test_a_busy_port_gives_one_line(zoo, command):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]
         result = draftwire(
-            *command.split(), "--model", zoo.target, "--port", port, "--draft-port", 0
+            *command.split(),
+            "--model",
+            zoo.target,
+            "--port",
+            port,
+            "--draft-port",
+            0,
+            "--http-port",
+            0,
         )
     assert_one_line(result, f"{port}: --port is in use")
 

@@ -28,7 +28,7 @@ def test_any_batch_fits_the_buffer_and_no_row_is_lost(sizes, max_rows, tile_rows
     for cached, new, nodes in sizes:
         table = PageTable(pool)
         assert table.reserve(cached + new + nodes)
-        table.length = cached
+        table.extend([0] * cached, logit_rows=0)
         chain = [(node - 1, 1000 + node) for node in range(nodes)]
         spans.append(table.extend(range(1, new + 1), chain, logit_rows=1 + nodes))
     packer = Packer(max_rows, 2, pool.size - len(pool.free), tile_rows, spare)

@@ -68,7 +68,7 @@ class Rig:
     def table_holding(self, context, room):
         table = PageTable(self.pool)
         assert table.reserve(len(context) + room)
-        table.length = len(context)
+        table.extend([0] * len(context), logit_rows=0)
         slots = [page * PAGE_SIZE + offset for page in table.pages for offset in range(PAGE_SIZE)]
         self.cache[:, slots[: len(context)]] = torch.stack(self.prepared(context)[1:]).to(
             self.cache

@@ -1,9 +1,12 @@
 """Both engines in one thread, taking turns when the test says, over encoded messages."""
 
+from concurrent.futures import wait
 from dataclasses import dataclass, field
+from functools import cache, partial
 from random import Random
 
 import numpy as np
+from transformers import AutoTokenizer
 
 from drafter_svc.drafter import Drafter
 from drafter_svc.engine import Session
@@ -28,6 +31,19 @@ def greedy(prompt, max_tokens, **options):
 
 def model_drafter(name, limits=FULL_TREES, **options):
     return ModelDrafter(ModelRunner(ModelSettings(name, **options), draft=True), limits)
+
+
+@cache
+def _compiler(name):
+    from draftwire.grammar.compiler import GrammarCompiler  # gpu-check may lack llguidance
+
+    return GrammarCompiler(AutoTokenizer.from_pretrained(name))
+
+
+def compiled(runner, guide):
+    """A future that is already done."""
+    wait([grammar := _compiler(runner.checkpoint.name).compile(guide)])
+    return grammar
 
 
 class ScriptedDrafter(Drafter):
@@ -69,6 +85,19 @@ class Answer:
         return tuple(token for step in steps for token in step.tokens)
 
     @property
+    def text(self):
+        return "".join(text for step in self.steps for text in step.texts)
+
+    @property
+    def scores(self):
+        return [score for step in self.steps for score in step.scores]
+
+    @property
+    def output(self):
+        """All that a drafter must not change."""
+        return self.tokens, self.text, self.scores, self.steps[-1].finish_reason
+
+    @property
     def usage(self):
         return self.steps[-1].usage
 
@@ -80,7 +109,8 @@ class Attached:
         self._encoded = encoded
         self._pool, self.inbox, self.outbox, self.dismissal = engine.drafters, [], [], None
         welcome = Welcome("target", engine.target.vocab_size, MAX_NODES, MAX_PROPOSAL_TOKENS)
-        self.session = Session(drafter, welcome, self.outbox.append, np.random.default_rng(0))
+        random, compile_guide = np.random.default_rng(0), partial(compiled, engine.target)
+        self.session = Session(drafter, welcome, self.outbox.append, random, compile_guide)
         hello = Hello("", drafter.max_context, max_sequences, max_nodes)
         self.link = Link("test", hello, self.inbox.append)
         self._pool.attach(self.link)
@@ -133,9 +163,11 @@ class Lockstep:
         )
         return self.attached[-1]
 
-    def submit(self, request):
-        answer = Answer()
-        answer.sequence = self.engine.new_sequence(request.prompt, request, answer.steps.append)
+    def submit(self, request, sample_index=0):
+        answer, grammar = Answer(), request.guide and compiled(self.target, request.guide).result()
+        answer.sequence = self.engine.new_sequence(
+            request.prompt, request, answer.steps.append, sample_index, grammar
+        )
         self.engine.scheduler.add(answer.sequence)
         return answer
 

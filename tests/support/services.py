@@ -47,12 +47,10 @@ async def _running(serve, settings, random, *, until_ready=True):
             task.result()
 
 
-def running_verifier(name, *, until_ready=True, port=0, draft_port=0, draft_timeout=60, **options):
+def running_verifier(name, *, until_ready=True, draft_timeout=60, **options):
+    ports = {each: options.pop(each, 0) for each in ("port", "draft_port", "http_port")}
     settings = VerifierSettings(
-        ModelSettings(name, **options),
-        port=port,
-        draft_port=draft_port,
-        draft_timeout=draft_timeout,
+        ModelSettings(name, **options), **ports, draft_timeout=draft_timeout
     )
     return _running(verifier.serve, settings, Random(1), until_ready=until_ready)
 

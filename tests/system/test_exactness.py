@@ -36,7 +36,7 @@ MIXED = [
 
 
 def processes(target, draft, limits, **options):
-    verifier = VerifierSettings(ModelSettings(target, **options), port=0, draft_port=0)
+    verifier = VerifierSettings(ModelSettings(target, **options), port=0, draft_port=0, http_port=0)
     return launch(verifier, DrafterSettings(ModelSettings(draft), limits=limits))
 
 
@@ -80,7 +80,7 @@ def verifier_process(zoo):
     settings = ModelSettings(zoo.target, prefill_chunk=24, max_batch=4)
     addresses = {}
     with launch(
-        VerifierSettings(settings, port=0, draft_port=0),
+        VerifierSettings(settings, port=0, draft_port=0, http_port=0),
         None,
         show=lambda _, status: addresses.update(status.addresses),
     ):

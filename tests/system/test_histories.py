@@ -25,7 +25,8 @@ class Audited:
 
     def __init__(self, name):
         self.runner, self.fresh = (
-            ModelRunner(ModelSettings(name, max_context=CONTEXT)) for _ in range(2)
+            ModelRunner(ModelSettings(name, max_context=CONTEXT, prefix_cache=cached))
+            for cached in (True, False)
         )
         self._forward, self.runner.forward = self.runner.forward, self._audit
         self.holders = dict  # gives the tokens of each live page table
@@ -44,9 +45,11 @@ class Audited:
                 self.checked += 1
         return logits
 
-    def assert_each_page_has_one_owner(self):
-        owned = [page for table in self.holders() for page in table.pages]
-        assert sorted(owned + self.runner.pool.free) == list(range(self.runner.pool.size))
+    def assert_each_page_is_accounted_for(self):
+        pool = self.runner.pool
+        held = Counter(page for table in self.holders() for page in table.pages)
+        assert [held[page] for page in range(pool.size)] == pool.holders
+        assert sorted([*held, *pool.free, *pool.idle]) == list(range(pool.size))
 
 
 class History:
@@ -65,6 +68,9 @@ class History:
 
     def submit(self):
         prompt = self.rng.choices(range(259), k=self.rng.randint(1, 40))
+        if self.results and self.rng.random() < 0.5:  # as the next turn of a chat
+            earlier = self.rng.choice(self.results)[1].sequence.tokens
+            prompt = (earlier + prompt)[: self.rng.randint(1, CONTEXT - 1)]
         count, sampling = self.rng.randint(1, 50), self.rng.choice(SAMPLINGS)
         request = Request(prompt, max_tokens=count, sampling=sampling)
         self.results.append((request, self.pair.submit(request)))
@@ -96,19 +102,20 @@ def test_no_page_leaks_and_rollback_leaves_the_logits_of_a_fresh_prefill(zoo):
         history = History(target, draft, random.Random(seed))
         for _ in range(120):
             history.act()
-            target.assert_each_page_has_one_owner()
-            draft.assert_each_page_has_one_owner()
+            target.assert_each_page_is_accounted_for()
+            draft.assert_each_page_is_accounted_for()
             seen["preempted"] += any(s.usage.steps for s in history.pair.engine.scheduler.waiting)
             seen["declined"] += len(history.drafter.link.declined)
         history.pair.run()
         for pool in (target.runner.pool, draft.runner.pool):
-            assert len(pool.free) == pool.size
+            assert pool.available == pool.size
         assert history.pair.engine.drafters.links == [history.drafter.link]
 
         seen["cancelled"] += sum(history.cancelled)
         for request, result in history.results:
             assert len(result.tokens) == min(request.max_tokens, CONTEXT - len(request.prompt))
             seen["accepted"] += result.usage.accepted_tokens
+            seen["cached"] += result.usage.cached_tokens
             seen["rejected"] += result.usage.draft_tokens - result.usage.accepted_tokens
             if request.sampling.repeatable:
                 assert result.tokens == Lockstep(target.fresh).run(request)[0].tokens

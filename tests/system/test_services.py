@@ -99,7 +99,7 @@ async def test_cancelling_stops_the_work_and_frees_pages_on_both_services(pair, 
     runners[0].forward = lambda spans: threading.Event().wait(0.02) or forward(spans)
 
     def all_free():
-        return [len(runner.pool.free) == runner.pool.size for runner in runners]
+        return [runner.pool.available == runner.pool.size for runner in runners]
 
     if kind == "async":
         async with aclosing(client.stream(request)) as stream:
@@ -159,7 +159,7 @@ async def test_bad_requests_get_invalid_argument_with_the_cause(pair):
 
 
 async def test_each_port_has_health_and_lists_only_its_own_service(pair):
-    ports, _, _ = pair
+    ports = {option: address for option, address in pair[0].items() if option != "--http-port"}
     standard = {"grpc.health.v1.Health", "grpc.reflection.v1alpha.ServerReflection"}
     assert {port: await services_at(at) - standard for port, at in ports.items()} == {
         "--port": {"draftwire.v1.GenerationService"},
@@ -210,14 +210,17 @@ async def test_grpcurl_lists_and_calls_generate(zoo, pair):
         return (await process.communicate())[0].decode()
 
     address, method = pair[0]["--port"], "draftwire.v1.GenerationService"
-    assert await grpcurl(address, "list", method) == f"{method}.Generate\n"
+    assert await grpcurl(address, "list", method) == f"{method}.Generate\n{method}.GetModelInfo\n"
     request = {"token_ids": PROMPT, "max_tokens": 1, "sampling": {"temperature": 0}}
     response = json.loads(await grpcurl("-d", json.dumps(request), address, f"{method}/Generate"))
     assert tuple(response["token_ids"]) == stock_greedy(zoo.target, PROMPT, 1)
     assert response["finish_reason"] == "FINISH_REASON_LENGTH"
 
 
-@pytest.mark.parametrize(("port", "option"), [("port", "--port"), ("draft_port", "--draft-port")])
+@pytest.mark.parametrize(
+    ("port", "option"),
+    [("port", "--port"), ("draft_port", "--draft-port"), ("http_port", "--http-port")],
+)
 async def test_a_port_held_by_another_grpc_server_is_refused(zoo, pair, port, option):
     busy = int(pair[0]["--port"].rpartition(":")[2])
     with pytest.raises(StartupError, match=f"{busy}: {option} is in use"):

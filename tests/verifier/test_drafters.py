@@ -102,7 +102,7 @@ def test_a_drafter_without_pages_declines_and_is_not_asked_again(zoo):
     assert_finishes(pair, result, zoo)
     assert result.usage.accepted_tokens > 0
     assert drafter.link.opened == 1
-    assert len(method.model.pool.free) == 2
+    assert method.model.pool.available == 2
 
 
 def test_sequences_are_spread_within_capacity_and_opened_only_if_they_can_use_a_tree(zoo):

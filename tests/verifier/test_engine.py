@@ -110,13 +110,16 @@ def test_requests_beyond_the_batch_wait_their_turn(zoo):
     assert passes == [[1, 2], [1, 3], [1]]
 
 
-def test_a_preempted_sequence_resumes_with_the_same_tokens(scripted, answer):
+@pytest.mark.parametrize("caching", [False, True])
+def test_a_preempted_sequence_resumes_with_the_same_tokens(scripted, answer, caching):
     pair = scripted(max_context=48)
-    pair.target.pool = PagePool(4)
+    pair.target.pool = PagePool(4, caching=caching)
     passes = record_passes(pair)
     results = pair.run(*[greedy(PROMPT, 40)] * 3)
     assert [result.tokens for result in results] == [answer] * 3
-    assert max(map(max, passes)) > 16  # a second prefill
+    assert results[-1].sequence.preempted
+    assert results[-1].usage.cached_tokens == 0
+    assert (max(map(max, passes)) > 16) != caching  # a second prefill
 
 
 def test_logits_that_are_not_finite_fail_that_request_alone(zoo, answer):
@@ -130,4 +133,4 @@ def test_logits_that_are_not_finite_fail_that_request_alone(zoo, answer):
     good, bad = pair.run(greedy(PROMPT, 5), greedy(PROMPT, 5))
     assert good.tokens == answer[:5]
     assert [error.code for error in bad.steps] == [grpc.StatusCode.INTERNAL]
-    assert len(pair.target.pool.free) == pair.target.pool.size
+    assert pair.target.pool.available == pair.target.pool.size

@@ -6,7 +6,8 @@ from transformers import PreTrainedTokenizerFast
 
 from draftwire import Message, RequestError
 from tests.support.models import END, TEMPLATE, byte_tokenizer
-from verifier_svc.text import TextStream, encode_prompt
+from verifier_svc.prompts import encode_prompt
+from verifier_svc.text import TextStream
 
 BYTES = byte_tokenizer()
 
@@ -30,7 +31,7 @@ PIECES = sentencepiece_like()
 
 def streamed(tokenizer, prompt, tokens):
     stream = TextStream(tokenizer, prompt)
-    return [stream.push([token]) for token in tokens] + [stream.rest()]
+    return [stream.push(token) for token in tokens] + [stream.rest()]
 
 
 @pytest.mark.parametrize("tokenizer", [BYTES, PIECES], ids=["bytes", "pieces"])

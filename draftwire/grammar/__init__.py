@@ -1,0 +1,1 @@
+"""Guided decoding, through llguidance."""

@@ -1,0 +1,149 @@
+"""The routes on --http-port. It listens before the model has loaded."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
+from http import HTTPStatus
+
+import grpc
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from draftwire.errors import RequestError
+from draftwire.generation import Chunk, Completion
+from draftwire.service import MAX_REQUEST_BYTES, binding, join_address
+from verifier_svc.http.bodies import Body, ChatBody, CompletionBody
+from verifier_svc.http.replies import ChatReply, CompletionReply, Json, Reply
+from verifier_svc.verifier import Verifier, require_loaded
+
+STATUSES = {
+    grpc.StatusCode.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
+    grpc.StatusCode.NOT_FOUND: HTTPStatus.NOT_FOUND,
+    grpc.StatusCode.UNAVAILABLE: HTTPStatus.SERVICE_UNAVAILABLE,
+}
+
+
+class HttpFront:
+    def __init__(self, loaded: asyncio.Future[Verifier]) -> None:
+        self._loaded, self._started = loaded, int(time.time())
+
+    @asynccontextmanager
+    async def listening(self, host: str, port: int) -> AsyncIterator[str]:
+        """Serves for the length of the block, and gives the address. Port 0 picks a free one."""
+        app = web.Application(middlewares=[_errors], client_max_size=MAX_REQUEST_BYTES)
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/v1/models/{name:.+}", self._model)
+        app.router.add_post("/v1/chat/completions", self._chat)
+        app.router.add_post("/v1/completions", self._complete)
+        # A client that hangs up cancels its handler, which frees its sequences. To aiohttp, a
+        # shutdown timeout of 0 means none.
+        runner = web.AppRunner(
+            app, handler_cancellation=True, access_log=None, shutdown_timeout=0.01
+        )
+        await runner.setup()
+        try:
+            async with binding(host, port, "--http-port") as host:
+                await web.TCPSite(runner, host, port).start()
+            yield join_address(host, runner.addresses[0][1])
+        finally:
+            await runner.cleanup()
+
+    async def _health(self, _: web.Request) -> web.Response:
+        require_loaded(self._loaded)
+        return web.json_response({"status": "ok"})
+
+    async def _models(self, _: web.Request) -> web.Response:
+        return web.json_response({"object": "list", "data": [self._describe(None)]})
+
+    async def _model(self, request: web.Request) -> web.Response:
+        return web.json_response(self._describe(request.match_info["name"]))
+
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
+        return await self._answer(request, ChatBody, ChatReply)
+
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
+        return await self._answer(request, CompletionBody, CompletionReply)
+
+    def _serving(self, name: str | None) -> Verifier:
+        verifier = require_loaded(self._loaded)
+        if name not in (None, verifier.info.name):
+            message = f"the model {name!r} is not served here, only {verifier.info.name!r}"
+            raise RequestError(message, grpc.StatusCode.NOT_FOUND)
+        return verifier
+
+    def _describe(self, name: str | None) -> Json:
+        info = self._serving(name).info
+        return {
+            "id": info.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "draftwire",
+            "max_model_len": info.max_context,
+        }
+
+    async def _answer(
+        self, request: web.Request, body_type: type[Body], reply_type: type[Reply]
+    ) -> web.StreamResponse:
+        body = body_type.parse(await request.read())
+        verifier, asked = self._serving(body.model), body.requests()
+        logprobs = asked[0].logprobs is not None
+        reply = reply_type(verifier.info.name, samples=body.n, logprobs=logprobs)
+        async with aclosing(verifier.generate(*asked)) as chunks:
+            if body.stream:
+                return await _stream(
+                    request, chunks, reply, usage=body.stream_options.include_usage
+                )
+            answers = Completion.join_all([chunk async for chunk in chunks])
+            return web.json_response(reply.whole(answers))
+
+
+async def _stream(
+    request: web.Request, chunks: AsyncIterator[Chunk], reply: Reply, *, usage: bool
+) -> web.StreamResponse:
+    """Server-sent events. The headers wait for the first chunk, so a refusal gets its status."""
+    chunk: Chunk | None = await anext(chunks)
+    headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+    response = web.StreamResponse(headers=headers)
+
+    async def send(data: str) -> None:
+        await response.write(f"data: {data}\n\n".encode())
+
+    with suppress(ConnectionError):  # the client has gone
+        await response.prepare(request)
+        try:
+            while chunk:
+                for part in reply.parts(chunk):
+                    await send(json.dumps(part | {"usage": None} if usage else part))
+                chunk = await anext(chunks, None)
+            if usage:
+                await send(json.dumps(reply.last_part()))
+        except RequestError as error:
+            await send(json.dumps(_refusal(error)[1]))
+        await send("[DONE]")
+    return response
+
+
+@web.middleware
+async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except RequestError as error:
+        status, body = _refusal(error)
+    except web.HTTPError as error:
+        status = error.status
+        body = _error(status, f"{request.method} {request.path}: {error.text}")
+    return web.json_response(body, status=status)
+
+
+def _refusal(error: RequestError) -> tuple[int, Json]:
+    status = STATUSES.get(error.code, HTTPStatus.INTERNAL_SERVER_ERROR)
+    code = "model_not_found" if status == HTTPStatus.NOT_FOUND else None
+    return status, _error(status, str(error), getattr(error, "param", None), code)
+
+
+def _error(status: int, message: str, param: str | None = None, code: str | None = None) -> Json:
+    kind = "invalid_request_error" if status < HTTPStatus.INTERNAL_SERVER_ERROR else "server_error"
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
