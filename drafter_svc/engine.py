@@ -93,7 +93,7 @@ class Session:
         events: list[DrafterEvent] = [*map(Decline, declined)]
         if due:
             for sequence, tree in zip(ids, self._drafter.draft(list(ids)), strict=True):
-                sequence.budget, sequence.tree = 0, tree
+                sequence.budget, sequence.tree, sequence.ready = 0, tree, True
                 events.append(Draft(ids[sequence], sequence.step, tree))
         else:
             for sequence in self._drafter.catch_up(list(ids)):

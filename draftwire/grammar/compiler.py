@@ -63,7 +63,9 @@ def _source(guide: Guide) -> str:
         return grammar_from("choice", json.dumps(guide.choice))
     assert isinstance(guide.json_schema, str)
     try:
-        json.loads(guide.json_schema)  # llguidance splices the text into a document of its own
+        # llguidance would splice any text into a document of its own.
+        if not isinstance(json.loads(guide.json_schema), dict):
+            raise RequestError("json_schema must be a JSON object")
         # Left free to add white space, a model may never do anything else.
         return LLMatcher.grammar_from_json_schema(
             guide.json_schema,

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from draftwire import Chunk, Client, Guide, Request, Sampling, Usage
+from draftwire_cli.app import app
 from draftwire_cli.options import DEFAULT_DRAFT_MODEL, DraftingOptions, ModelOptions, PairOptions
 from draftwire_cli.terminal import printable
 from tests.support.models import byte_tokenizer, stock_greedy
@@ -18,6 +20,7 @@ from tests.support.services import COMMAND, draftwire
 
 TOKENIZER = byte_tokenizer()
 GREEDY = ("--temperature", 0, "--max-tokens", 80)
+FREE_PORTS = ("--port", 0, "--draft-port", 0, "--http-port", 0)
 
 
 @contextmanager
@@ -62,18 +65,7 @@ def models(zoo):
 
 @pytest.fixture(scope="module")
 def address(models):
-    arguments = (
-        "serve",
-        *models,
-        "--port",
-        0,
-        "--draft-port",
-        0,
-        "--http-port",
-        0,
-        "--min-score",
-        0,
-    )
+    arguments = ("serve", *models, *FREE_PORTS, "--min-score", 0)
     with started(*arguments, until=r"ready on (\S+)\n") as (process, children, found):
         yield found[1]
         process.terminate()
@@ -90,6 +82,20 @@ def test_generate_starts_both_services_and_prints_one_json_object(zoo, models, t
     assert answer["finish_reason"] == "length"
     assert f"drafter {zoo.draft}: loading weights" in result.stderr
     assert re.search(r"80 tokens, .* tokens/s, acceptance length \d\.\d\d\n$", result.stderr)
+
+
+def test_generates_options_make_up_its_request(tmp_path, monkeypatch):
+    asked, schema = [], tmp_path / "schema.json"
+    schema.write_bytes('\ufeff{"const":\r\n"é"}\r\n'.encode())
+    last = Chunk(text="", token_ids=(0,), finish_reason="stop", usage=Usage())
+    monkeypatch.setattr(Client, "stream", lambda _, request: asked.append(request) or [last])
+    options = "--stop a --stop b --min-tokens 2 --ignore-eos --repetition-penalty 1.5"
+    options += " --presence-penalty -1 --frequency-penalty 2 --raw --address 127.0.0.1:0"
+    app(["generate", "hi", *options.split(), "--json-schema", str(schema)], standalone_mode=False)
+    sampling = Sampling(repetition_penalty=1.5, presence_penalty=-1, frequency_penalty=2)
+    ends = {"stop": ["a", "b"], "min_tokens": 2, "ignore_eos": True}
+    guide = Guide(json_schema='{"const":\n"é"}\n')
+    assert asked == [Request("hi", sampling=sampling, guide=guide, **ends)]
 
 
 def test_a_first_download_shows_its_progress(tmp_path):
@@ -125,7 +131,7 @@ def test_an_answer_that_cannot_be_written_gives_one_line(address):
 
 
 def test_serve_reports_a_lost_drafter_and_ends_with_its_verifier(models):
-    arguments = ("serve", *models, "--port", 0, "--draft-port", 0, "--http-port", 0)
+    arguments = ("serve", *models, *FREE_PORTS)
     with started(*arguments, until="ready on") as (process, children, _):
         verifier, drafter = sorted(children, key=psutil.Process.create_time)
         drafter.kill()
@@ -154,7 +160,7 @@ def test_options_come_from_the_environment_too(address):
 
 
 def test_the_two_services_run_as_commands_of_their_own(zoo):
-    verifier = ("verifier", "--model", zoo.target, "--port", 0, "--draft-port", 0, "--http-port", 0)
+    verifier = ("verifier", "--model", zoo.target, *FREE_PORTS)
     log = r"(?s)KV capacity of \d+ tokens.*clients on (\S+) and drafters on (\S+)\n"
     with started(*verifier, until=log) as (first, _, ports):
         drafter = ("drafter", "--draft-model", zoo.draft, "--verifier", ports[2])
@@ -193,6 +199,8 @@ def test_the_services_stop_even_if_their_launcher_is_killed(models):
         ("generate hi --top-p many", "--top-p"),
         ("generate hi --max-tokens 0", "max_tokens must be"),
         ("generate hi --seed -1", "seed must be"),
+        ("generate hi --regex a --choice b", "exactly one of"),
+        ("generate hi --json-schema missing.json", "missing.json"),
         ("generate hi --max-depth 0", "--max-depth must be at least 1"),
         ("generate hi --no-such-option", "--no-such-option"),
         ("generate", "Missing argument"),

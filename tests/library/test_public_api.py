@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from draftwire import Client, Message, Request, RequestError, Sampling, Usage
+from draftwire import Client, Guide, Message, Request, RequestError, Sampling, Usage
 from draftwire.v1 import generation_pb2 as pb
 from draftwire.wire.generation import decode_chunk, decode_request, encode_request
 
@@ -23,6 +23,31 @@ def test_acceptance_length_sums_before_dividing_and_is_absent_without_a_draft():
 def test_a_request_survives_the_wire_with_its_zeros(prompt):
     request = Request(prompt, max_tokens=3, sampling=Sampling(temperature=0, seed=0), plain=True)
     assert decode_request(encode_request(request)) == request
+
+
+@pytest.mark.parametrize(
+    "guide", [Guide(regex=""), Guide(choice=["", "a"]), Guide(json_schema={})], ids=str
+)
+def test_every_setting_survives_the_wire(guide):
+    penalties = {"repetition_penalty": 1.1, "presence_penalty": -1, "frequency_penalty": 0.3}
+    request = Request(
+        "text",
+        sampling=Sampling(logit_bias={0: 0, 7: -0.1}, **penalties),
+        stop=["a", "é"],
+        stop_token_ids=[0],
+        min_tokens=2,
+        ignore_eos=True,
+        logprobs=0,
+        samples=3,
+        guide=guide,
+        cache_salt="tenant",
+    )
+    assert decode_request(encode_request(request)) == request
+
+
+def test_generate_refuses_to_drop_samples():
+    with Client("127.0.0.1:0") as client, pytest.raises(RequestError, match="generate_all"):
+        client.generate(Request("a", samples=2))
 
 
 def test_unset_fields_mean_temperature_one_and_no_seed():

@@ -33,6 +33,18 @@ def model_drafter(name, limits=FULL_TREES, **options):
     return ModelDrafter(ModelRunner(ModelSettings(name, **options), draft=True), limits)
 
 
+def record_passes(runner):
+    """A list that gets, for each pass from now on, the rows of each span."""
+    passes, forward = [], runner.forward
+
+    def record(spans):
+        passes.append([len(span.tokens) for span in spans])
+        return forward(spans)
+
+    runner.forward = record
+    return passes
+
+
 @cache
 def _compiler(name):
     from draftwire.grammar.compiler import GrammarCompiler  # gpu-check may lack llguidance

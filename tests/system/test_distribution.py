@@ -1,6 +1,7 @@
 """The joint distribution of whole answers, through the kernels, tree builder and services."""
 
 import asyncio
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -8,9 +9,11 @@ import pytest
 
 from drafter_svc import guessing
 from drafter_svc.settings import TreeLimits
-from draftwire import AsyncClient, Request, Sampling, Usage
+from draftwire import AsyncClient, Guide, Request, Sampling, Usage
 from draftwire.ops.sampling_reference import probabilities
-from tests.support.models import stock_logits
+from draftwire.rules import Rules
+from draftwire.speculation import Open
+from tests.support.models import END, stock_logits
 from tests.support.services import running_drafter, running_verifier
 from tests.support.statistics import follows
 from verifier_svc import drafters
@@ -23,15 +26,17 @@ FILTERED = Sampling(temperature=1.5, top_k=3, top_p=0.9, min_p=0.1)
 @pytest.fixture
 def models(zoo):
     small = {"vocab_size": VOCAB, "initializer_range": 0.1, "num_hidden_layers": 1}
+    small["eos_token_id"] = END  # a guide needs one, and this is beyond the model's reach
     return zoo.model(**small), zoo.model(**small, noise=0.06)
 
 
-def joint(target, sampling, answer=(), mass=1.0):
+def joint(target, sampling, shape=lambda logits, answer: logits, answer=(), mass=1.0):
     """Every answer's exact probability, from transformers' logits."""
     if len(answer) == LENGTH:
         return {answer: mass}
-    probs = probabilities(stock_logits(target, PROMPT + answer)[-1], sampling).tolist()
-    branches = (joint(target, sampling, (*answer, t), mass * p) for t, p in enumerate(probs) if p)
+    logits = shape(stock_logits(target, PROMPT + answer)[-1].clone(), answer)
+    probs = enumerate(probabilities(logits, sampling).tolist())
+    branches = (joint(target, sampling, shape, (*answer, t), mass * p) for t, p in probs if p)
     return {outcome: p for branch in branches for outcome, p in branch.items()}
 
 
@@ -51,8 +56,8 @@ def sample(models, monkeypatch):
     # Every sequence drafts from its first step, so that timing cannot move a draw.
     monkeypatch.setattr(drafters, "Seat", partial(drafters.Seat, ready=True))
 
-    async def run(samplings, *, right_rule=True):
-        requests = [Request(PROMPT, max_tokens=LENGTH, sampling=each) for each in samplings]
+    async def run(samplings, *, right_rule=True, **options):
+        requests = [Request(PROMPT, max_tokens=LENGTH, sampling=s, **options) for s in samplings]
         async with (
             running_verifier(models[0]) as ports,
             running_drafter(models[1], ports["--draft-port"], LIMITS),
@@ -78,6 +83,30 @@ async def test_rejection_sampling_gives_the_targets_distribution(models, sample,
 async def test_rejection_sampling_from_a_cut_proposal_does_too(models, sample, monkeypatch):
     monkeypatch.setattr(guessing, "PROPOSAL_TOKENS", 2)
     assert fits(await sample([Sampling()] * SAMPLES), joint(models[0], Sampling()))
+
+
+async def test_rejection_sampling_under_penalties_and_a_grammar_does_too(
+    models, sample, monkeypatch
+):
+    def shape(logits, answer):
+        logits[2] += 0.5
+        for token in answer:
+            logits[token] -= 0.7
+        if answer[-1:] == (2,):
+            logits[2:] = -math.inf
+        return logits
+
+    # The drafter is left in the dark, so that it draws forbidden tokens too.
+    monkeypatch.setattr(drafters, "Open", unguided_open)
+    sampling, guide = (
+        Sampling(logit_bias={2: 0.5}, frequency_penalty=0.7),
+        Guide(regex='([!"$]|#[!"])*'),
+    )
+    assert fits(await sample([sampling] * SAMPLES, guide=guide), joint(models[0], sampling, shape))
+
+
+def unguided_open(*fields):
+    return replace(opened := Open(*fields), rules=Rules(sampling=opened.rules.sampling))
 
 
 async def test_shared_noise_gives_the_targets_distribution_over_seeds(models, sample):

@@ -6,8 +6,9 @@ import random
 import pytest
 from transformers import AutoTokenizer
 
+from benchmarks.guided import TASKS, is_valid
 from drafter_svc.settings import DrafterSettings, TreeLimits
-from draftwire import AsyncClient, Message, Request, Sampling, Usage
+from draftwire import AsyncClient, Guide, Message, Request, Sampling, Usage
 from draftwire.settings import ModelSettings
 from draftwire_cli.launcher import launch
 from tests.support.lockstep import Lockstep, greedy, model_drafter
@@ -33,6 +34,13 @@ MIXED = [
     Sampling(seed=1, min_p=0.1),
     Sampling(top_k=5),
 ]
+PERSON = TASKS["a person and their address"]
+GUIDED = Request(
+    [Message("user", "Describe a person in JSON.")],
+    max_tokens=100,
+    sampling=Sampling(temperature=0.8, seed=0),
+    guide=Guide(json_schema=PERSON),
+)
 
 
 def processes(target, draft, limits, **options):
@@ -61,6 +69,7 @@ async def test_smollm2_through_two_processes_equals_transformers_in_fp32():
     with processes(target, draft, TreeLimits()) as services:
         together = await generate_all(services.address, requests)
         [alone] = await generate_all(services.address, requests[1:2])
+        [guided] = await generate_all(services.address, [GUIDED])
 
     tokenizer = AutoTokenizer.from_pretrained(target)
     for question, result in zip(questions, together, strict=True):
@@ -72,6 +81,9 @@ async def test_smollm2_through_two_processes_equals_transformers_in_fp32():
     assert {result.finish_reason for result in together} == {"stop", "length"}
     assert alone.token_ids == together[1].token_ids
     assert alone.usage.acceptance_length > 2
+    assert alone.usage.cached_tokens == 32
+    assert is_valid(PERSON, guided.text)
+    assert guided.usage.acceptance_length > 1.5
 
 
 @pytest.fixture(scope="module")

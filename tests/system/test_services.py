@@ -7,14 +7,26 @@ import shutil
 import socket
 import threading
 from contextlib import AsyncExitStack, aclosing
+from dataclasses import replace
 
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-from draftwire import AsyncClient, Client, Completion, Message, Request, RequestError
+from draftwire import (
+    AsyncClient,
+    Client,
+    Completion,
+    Guide,
+    Message,
+    ModelInfo,
+    Request,
+    RequestError,
+    Sampling,
+)
 from draftwire.errors import StartupError
+from draftwire.grammar import compiler
 from draftwire.model.runner import ModelRunner
 from draftwire.speculation import Hello
 from draftwire.v1 import generation_pb2 as pb
@@ -145,6 +157,19 @@ BAD_REQUESTS = [
     ("top_p", sampled(top_p=0)),
     ("top_p", sampled(top_p=1.1)),
     ("min_p", sampled(min_p=2)),
+    ("repetition_penalty", sampled(repetition_penalty=0)),
+    ("presence_penalty", sampled(presence_penalty=math.nan)),
+    ("frequency_penalty", sampled(frequency_penalty=3)),
+    ("logit_bias for token 1", sampled(logit_bias={1: math.inf})),
+    ("token id 259 in logit_bias", sampled(logit_bias={259: 1})),
+    ("token id -1 in stop_token_ids", {"prompt": "a", "stop_token_ids": [-1]}),
+    ("length of a stop string", {"prompt": "a", "stop": [""]}),
+    ("number of stop strings", {"prompt": "a", "stop": ["a"] * 65}),
+    ("min_tokens must be from 0 to 2", {"prompt": "a", "min_tokens": 3, "max_tokens": 2}),
+    ("logprobs", {"prompt": "a", "logprobs": 21}),
+    ("samples", {"prompt": "a", "samples": 0}),
+    ("exactly one of json_schema", {"prompt": "a", "guide": pb.Guide()}),
+    ("cannot be compiled", {"prompt": "a", "guide": pb.Guide(json_schema='{"type": "foo"}')}),
 ]
 
 
@@ -156,6 +181,48 @@ async def test_bad_requests_get_invalid_argument_with_the_cause(pair):
             assert await call.code() == Code.INVALID_ARGUMENT, cause
             assert cause in await call.details()
     assert (await client.generate(greedy("a" * 2047, 5))).usage.completion_tokens == 1
+
+
+async def test_both_clients_get_the_models_description(zoo, pair):
+    ports, client, _ = pair
+    with Client(ports["--port"]) as blocking:
+        info = await asyncio.to_thread(blocking.model_info)
+    limits = {"vocab_size": 259, "max_context": 2048}
+    assert info == ModelInfo(name=zoo.target, **limits, eos_token_ids=(), has_chat_template=True)
+    assert info == await client.model_info()
+
+
+async def test_samples_differ_and_the_first_is_the_answer_of_a_request_for_one(pair):
+    _, client, _ = pair
+    request = Request(PROMPT, max_tokens=20, sampling=Sampling(seed=4), logprobs=1)
+    answers = await client.generate_all(replace(request, samples=3))
+    assert len({answer.token_ids for answer in answers}) == 3
+    assert answers[0].logprobs == (await client.generate(replace(request, plain=True))).logprobs
+    for answer in answers:
+        assert tuple(each.token_id for each in answer.logprobs) == answer.token_ids
+
+
+@pytest.mark.parametrize("service", ["verifier", "drafter"])
+async def test_a_guide_that_is_slow_to_compile_stalls_no_stream(pair, monkeypatch, service):
+    _, client, _ = pair
+    source, calls, go = compiler._source, [], threading.Event()
+    held = 1 if service == "verifier" else 2
+
+    def slow(guide):
+        calls.append(guide)
+        assert len(calls) != held or go.wait(60)
+        return source(guide)
+
+    monkeypatch.setattr(compiler, "_source", slow)
+    request = greedy(PROMPT, 500, guide=Guide(regex="[a-z]{400}"), stop_token_ids=[0])
+    guided = asyncio.create_task(client.generate(request))
+    await eventually(lambda: len(calls) == held)
+    assert (await client.generate(greedy(PROMPT, 200))).usage.accepted_tokens > 0
+    if service == "drafter":
+        assert (await guided).usage.drafted_steps == 0
+    go.set()
+    assert len((await guided).text) == 400
+    assert (await client.generate(request)).usage.accepted_tokens > 0
 
 
 async def test_each_port_has_health_and_lists_only_its_own_service(pair):

@@ -6,7 +6,7 @@ import torch
 
 from draftwire import Request, Usage
 from draftwire.pages import PagePool
-from tests.support.lockstep import GREEDY, Lockstep, ScriptedDrafter, greedy
+from tests.support.lockstep import GREEDY, Lockstep, ScriptedDrafter, greedy, record_passes
 from tests.support.models import stock_greedy
 
 PROMPT = (3, 1, 4, 1, 5)
@@ -25,17 +25,6 @@ def scripted(zoo, answer):
         return pair
 
     return make
-
-
-def record_passes(pair):
-    passes, forward = [], pair.target.forward
-
-    def record(spans):
-        passes.append([len(span.tokens) for span in spans])
-        return forward(spans)
-
-    pair.target.forward = record
-    return passes
 
 
 @pytest.mark.parametrize("index", range(8))
@@ -74,7 +63,7 @@ def test_a_wrong_guess_is_replaced_by_the_targets_token(scripted, answer, wrong)
 
 def test_accepted_tokens_are_counted_and_never_run_again(scripted):
     pair = scripted()
-    passes = record_passes(pair)
+    passes = record_passes(pair.target)
     [result] = pair.run(greedy(PROMPT, 16))
     assert passes == [[5]] * 4  # the prompt, and then three times a root with four nodes
     assert result.usage == Usage(
@@ -96,7 +85,7 @@ def test_a_prompt_may_end_on_a_page_or_a_chunk(zoo, length):
 
 def test_a_newcomer_prefills_in_chunks_beside_a_running_tree(scripted):
     pair = scripted(prefill_chunk=8)
-    passes = record_passes(pair)
+    passes = record_passes(pair.target)
     pair.submit(greedy(PROMPT, 40))
     pair.turn()
     pair.run(greedy(range(20), 1))
@@ -105,7 +94,7 @@ def test_a_newcomer_prefills_in_chunks_beside_a_running_tree(scripted):
 
 def test_requests_beyond_the_batch_wait_their_turn(zoo):
     pair = Lockstep(zoo.target, max_batch=2)
-    passes = record_passes(pair)
+    passes = record_passes(pair.target)
     pair.run(greedy([1], 1), greedy([1, 2], 3), greedy([1, 2, 3], 1))
     assert passes == [[1, 2], [1, 3], [1]]
 
@@ -114,7 +103,7 @@ def test_requests_beyond_the_batch_wait_their_turn(zoo):
 def test_a_preempted_sequence_resumes_with_the_same_tokens(scripted, answer, caching):
     pair = scripted(max_context=48)
     pair.target.pool = PagePool(4, caching=caching)
-    passes = record_passes(pair)
+    passes = record_passes(pair.target)
     results = pair.run(*[greedy(PROMPT, 40)] * 3)
     assert [result.tokens for result in results] == [answer] * 3
     assert results[-1].sequence.preempted

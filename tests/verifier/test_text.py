@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerFast
 from draftwire import Message, RequestError
 from tests.support.models import END, TEMPLATE, byte_tokenizer
 from verifier_svc.prompts import encode_prompt
-from verifier_svc.text import TextStream
+from verifier_svc.text import TextStream, piece_of
 
 BYTES = byte_tokenizer()
 
@@ -54,6 +54,24 @@ def test_a_prompt_that_ends_inside_a_character_is_not_repeated():
 
 def test_a_space_after_a_special_token_is_kept():
     assert "".join(streamed(PIECES, [0], [3, 0, 3])) == "a a"
+
+
+@pytest.mark.parametrize("token", [END, 258, *BYTES.encode("é\ufffd")])
+def test_a_long_run_without_whole_characters_takes_linear_work(token, monkeypatch):
+    tokens, decode, lengths = [*BYTES.encode("🙂")[:2], *[token] * 500, 64], BYTES.decode, []
+    expected = decode(tokens, skip_special_tokens=True)
+    monkeypatch.setattr(
+        BYTES, "decode", lambda ids, **kw: lengths.append(len(ids)) or decode(ids, **kw)
+    )
+    assert "".join(streamed(BYTES, [0], tokens)) == expected
+    assert max(lengths) <= 16
+
+
+@pytest.mark.parametrize("tokenizer", [BYTES, PIECES], ids=["bytes", "pieces"])
+@given(text=st.text("a é中🙂\n\x7f\xad\xa0"))
+def test_the_tokens_pieces_join_to_the_texts_bytes(tokenizer, text):
+    tokens = tokenizer.encode(text, add_special_tokens=False)
+    assert b"".join(piece_of(tokenizer, token) for token in tokens) == text.encode()
 
 
 def encode(prompt, tokenizer):

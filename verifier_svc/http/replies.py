@@ -37,11 +37,13 @@ class Reply(ABC):
     def parts(self, chunk: Chunk) -> Iterator[Json]:
         """The event for a chunk, unless it has nothing to tell."""
         if chunk.text or chunk.logprobs or chunk.finish_reason:
-            choice = self._choice(chunk.sample_index, chunk) | self._part_text(chunk)
-            yield self._head | {"object": self.PART, "choices": [choice]}
+            yield self._part(self._choice(chunk.sample_index, chunk) | self._part_text(chunk.text))
 
     def last_part(self) -> Json:
         return self._head | {"object": self.PART, "choices": [], "usage": self._counts()}
+
+    def _part(self, choice: Json) -> Json:
+        return self._head | {"object": self.PART, "choices": [choice]}
 
     def _choice(self, index: int, part: Chunk | Completion) -> Json:
         if usage := part.usage:
@@ -64,7 +66,7 @@ class Reply(ABC):
     def _whole_text(self, text: str) -> Json: ...
 
     @abstractmethod
-    def _part_text(self, chunk: Chunk) -> Json: ...
+    def _part_text(self, text: str) -> Json: ...
 
     @abstractmethod
     def _scores(self, index: int, logprobs: Sequence[Logprob]) -> Json: ...
@@ -77,13 +79,21 @@ class ChatReply(Reply):
         super().__init__(model, samples=samples, logprobs=logprobs)
         self._begun: set[int] = set()
 
+    def parts(self, chunk: Chunk) -> Iterator[Json]:
+        # A choice opens with its role alone: the openai client would count logprobs there twice.
+        if (index := chunk.sample_index) not in self._begun:
+            self._begun.add(index)
+            delta = {"role": "assistant", "content": ""}
+            yield self._part(
+                {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+            )
+        yield from super().parts(chunk)
+
     def _whole_text(self, text: str) -> Json:
         return {"message": {"role": "assistant", "content": text, "refusal": None}}
 
-    def _part_text(self, chunk: Chunk) -> Json:
-        role = {} if chunk.sample_index in self._begun else {"role": "assistant"}
-        self._begun.add(chunk.sample_index)
-        return {"delta": role | {"content": chunk.text}}
+    def _part_text(self, text: str) -> Json:
+        return {"delta": {"content": text}}
 
     def _scores(self, index: int, logprobs: Sequence[Logprob]) -> Json:
         def entry(each: Logprob) -> Json:
@@ -107,8 +117,8 @@ class CompletionReply(Reply):
     def _whole_text(self, text: str) -> Json:
         return {"text": text}
 
-    def _part_text(self, chunk: Chunk) -> Json:
-        return {"text": chunk.text}
+    def _part_text(self, text: str) -> Json:
+        return {"text": text}
 
     def _scores(self, index: int, logprobs: Sequence[Logprob]) -> Json:
         offsets = []

@@ -110,6 +110,7 @@ def test_a_mixed_ragged_batch_of_trees_matches_the_reference(sampler):
             Sampling(**rng.choice(list(FILTERS.values())) | rng.choice(kinds)),
             rng.randrange(5000),
             rng.getrandbits(64),
+            rng.choice([0, 1, 127]),
         )
         for _ in trees
     ]

@@ -1,0 +1,89 @@
+import json
+
+import pytest
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
+
+from draftwire import Guide, RequestError
+from draftwire.grammar import compiler
+from draftwire.grammar.compiler import GrammarCompiler
+from tests.support.models import byte_tokenizer
+
+BYTES = byte_tokenizer()
+GRAMMARS = GrammarCompiler(BYTES)
+
+
+def accepts(guide, text):
+    state = GRAMMARS.compile(guide).result()
+    for token in BYTES.encode(text, split_special_tokens=True):
+        if not state.allowed(300)[token]:
+            return False
+        state = state.after([token])
+    return state.is_complete
+
+
+def chain_of_references(length):
+    links = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(length)}
+    return {"$defs": links | {f"d{length}": {}}, "$ref": "#/$defs/d0"}
+
+
+@pytest.mark.parametrize("text", ['a"b', "é🙂\n\\/", "", "a.*", "x<end>y", "\x7f\0"], ids=ascii)
+def test_a_choice_is_taken_literally(text):
+    guide = Guide(choice=[text, "other"])
+    assert accepts(guide, text)
+    assert not accepts(guide, text + "b")
+
+
+def test_a_schema_may_be_a_dict_or_text_and_keeps_the_order_of_its_properties():
+    schema = {"type": "object", "properties": {"z": {"const": 1}, "a": {"const": 2}}}
+    for given in (schema, json.dumps(schema, indent=1).replace("\n", "\r\n")):
+        assert accepts(Guide(json_schema=given), '{"z": 1, "a": 2}')
+        assert not accepts(Guide(json_schema=given), '{"a": 2, "z": 1}')
+    assert accepts(Guide(json_schema={}), "[1]")
+    assert accepts(Guide(json_schema=chain_of_references(30)), "[[[]]]")
+
+
+BAD_GUIDES = {
+    "cannot be read as JSON": Guide(json_schema='{}}, {"lark_grammar": "start: /a/"'),
+    "maximum recursion depth": Guide(json_schema="[" * 100_000),
+    "must be a JSON object": Guide(json_schema="[]"),
+    "Invalid type: foo": Guide(json_schema={"type": "foo"}),
+    "uniqueItems": Guide(json_schema={"type": "array", "uniqueItems": True}),
+    "Unsatisfiable": Guide(json_schema={"type": "integer", "minimum": 3, "maximum": 1}),
+    "does not exist": Guide(json_schema={"$ref": "#/missing"}),
+    "nests too deeply": Guide(json_schema=chain_of_references(5000)),
+    "unclosed group": Guide(regex="("),
+    "NoExtension": Guide(regex=r"[^\s\S]"),
+    "invalid regex": Guide(regex="(" * 50_000),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_GUIDES)
+def test_a_guide_that_cannot_be_compiled_is_refused_in_one_short_line(cause):
+    with pytest.raises(RequestError, match=cause) as failure:
+        GRAMMARS.compile(BAD_GUIDES[cause]).result()
+    assert len(str(failure.value)) < 500
+    assert "\n" not in str(failure.value)
+
+
+def test_a_guide_that_takes_too_long_is_refused(monkeypatch):
+    monkeypatch.setattr(compiler, "TRIAL_SECONDS", 0)
+    with pytest.raises(RequestError, match="takes more than"):
+        GRAMMARS.compile(Guide(regex="slow")).result()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"regex": "a", "choice": ["a"]}, {"choice": "ab"}, {"json_schema": {1j}}],
+    ids=str,
+)
+def test_a_guide_is_exactly_one_well_formed_thing(fields):
+    with pytest.raises(RequestError):
+        Guide(**fields)
+
+
+def test_a_tokenizer_that_llguidance_cannot_read_refuses_only_guides():
+    words = Tokenizer(models.WordLevel({"a": 0, "?": 1}, "?"))
+    grammars = GrammarCompiler(PreTrainedTokenizerFast(tokenizer_object=words))
+    with pytest.raises(RequestError, match="tokenizer cannot be guided"):
+        grammars.compile(Guide(regex="a")).result()

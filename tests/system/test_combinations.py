@@ -1,0 +1,112 @@
+"""Any mix of request settings, trees, chunks, cached prefixes and preemption changes nothing."""
+
+from collections import Counter
+from dataclasses import replace
+from random import Random
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from drafter_svc.methods.model import ModelDrafter
+from drafter_svc.settings import TreeLimits
+from draftwire import Guide, Request, Sampling
+from draftwire.model.runner import ModelRunner
+from draftwire.pages import PagePool
+from draftwire.settings import ModelSettings
+from tests.support.lockstep import Lockstep
+from tests.support.models import END
+
+CONTEXT = 96
+PAIR = {"type": "array", "items": {"enum": [1, "é", None]}, "maxItems": 3}
+GUIDES = [
+    Guide(regex="([a-d]{1,4}[ é🙂])+"),
+    Guide(choice=["yes", "yes, and more", "中文"]),
+    Guide(json_schema={"type": "object", "properties": {"a": PAIR}, "required": ["a"]}),
+]
+
+
+def some(rng, **options):
+    return {name: rng.choice(values) for name, values in options.items() if rng.random() < 0.35}
+
+
+def draw_request(rng, earlier, plain):
+    prompt = rng.choices(range(259), k=rng.choice([1, 5, 16, 32, 40]))
+    if earlier and rng.random() < 0.6:
+        prompt = (rng.choice(earlier) + prompt)[: rng.choice([16, 17, 48, 60, CONTEXT - 2])]
+    favoured = dict.fromkeys(rng.sample(range(259), 5), 6.0)
+    sampling = Sampling(
+        seed=rng.randrange(3),
+        **some(
+            rng,
+            temperature=[0, 0, 0.5, 1.4],
+            top_k=[1, 8],
+            top_p=[0.5, 0.9],
+            min_p=[0.1],
+            repetition_penalty=[0.7, 1.5],
+            presence_penalty=[-1, 1.5],
+            frequency_penalty=[-0.5, 0.8],
+            logit_bias=[favoured, favoured | {END: 6}],
+        ),
+    )
+    request = Request(
+        prompt,
+        max_tokens=(most := rng.choice([1, 2, 20, 45, 45])),
+        sampling=sampling,
+        **some(
+            rng,
+            min_tokens=[1, most // 2, most],
+            logprobs=[0, 4],
+            guide=GUIDES,
+            samples=[2, 3],
+            cache_salt=["a"],
+        ),
+    )
+    if not request.guide:
+        request = replace(request, **some(rng, ignore_eos=[True]))
+    # Stops are taken from the answer itself, so that they are met.
+    [free] = plain.run(request)
+    start = rng.randrange(len(free.text) + 1)
+    stops = [[text] for length in (1, 2, 5) if (text := free.text[start : start + length])]
+    ends = [] if request.guide else [rng.choice(free.tokens)]
+    return replace(request, **some(rng, stop=stops or [[]], stop_token_ids=[ends]))
+
+
+def test_a_drafter_changes_no_token_text_logprob_or_finish_reason(zoo):
+    name, seen = zoo.model(eos_token_id=END), Counter()
+    plain = Lockstep(name, max_context=CONTEXT, prefix_cache=False)
+    target, draft = (ModelRunner(ModelSettings(n, max_context=CONTEXT)) for n in (name, zoo.draft))
+
+    @settings(max_examples=50)
+    @given(st.integers())
+    def check(seed):
+        rng, earlier, runs = Random(seed), [], []
+        for runner in (target, draft):
+            runner.pool = PagePool(rng.choice([6, 8, 12, 40]))
+            runner.prefill_chunk = rng.choice([3, 16, 96])
+        limits = TreeLimits(rng.randint(1, 5), rng.randint(1, 3), rng.randint(1, 12), min_score=0)
+        pair = Lockstep(target, max_batch=4)
+        pair.attach(ModelDrafter(draft, limits), max_nodes=limits.nodes)
+        for _ in range(5):
+            request = draw_request(rng, earlier, plain)
+            for index in range(request.samples):
+                expected = plain.submit(request, index)
+                plain.run()
+                runs.append((request, expected, pair.submit(request, index)))
+            earlier.append(expected.sequence.tokens)
+            for _ in range(rng.choice([0, 2, 12])):
+                pair.turn()
+        pair.run()
+
+        assert [target.pool.available, draft.pool.available] == [target.pool.size, draft.pool.size]
+        for request, expected, result in runs:
+            assert result.output == expected.output
+            if result.usage.accepted_tokens:
+                seen.update(name for name, value in vars(request).items() if value)
+                seen["preempted"] += result.sequence.preempted
+                seen["cached"] += bool(result.usage.cached_tokens)
+                seen["met a stop string"] += result.sequence.stops.found
+                seen["met an end token"] += result.tokens[-1] in result.sequence.rules.end_tokens
+
+    check()
+    assert len(seen) == 15
+    assert min(seen.values()) >= 5, seen

@@ -1,0 +1,49 @@
+"""Runs the examples in the README and the API reference, as they are written."""
+
+import asyncio
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.models import END
+from tests.support.services import running_drafter, running_verifier
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+async def examples(zoo, monkeypatch):
+    """Gives a page's blocks in one language, aimed at this test's verifier."""
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    async with (
+        running_verifier(zoo.model(eos_token_id=END), max_context=400) as ports,
+        running_drafter(zoo.draft, ports["--draft-port"]),
+    ):
+        ours = {"127.0.0.1:50051": ports["--port"], "127.0.0.1:8000": ports["--http-port"]}
+
+        def of(page, language):
+            text = re.sub(r"127\.0\.0\.1:\d+", lambda at: ours[at[0]], (ROOT / page).read_text())
+            return re.findall(f"```{language}\n(.*?)```", text, re.DOTALL)
+
+        yield of
+
+
+async def test_the_python_examples_run(examples, capsys):
+    blocks = examples("docs/api.md", "python") + examples("README.md", "python")
+    shown = [r"(\{'name': .*){3}", r"max_context=400.*\[b", r"total_tokens=\d+", "."]
+    for block, expected in zip(blocks, shown, strict=True):
+        capsys.readouterr()
+        await asyncio.to_thread(exec, block, {})
+        assert re.search(expected, capsys.readouterr().out, re.DOTALL)
+
+
+@pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl")
+async def test_the_grpcurl_examples_run(examples):
+    [block] = examples("docs/api.md", "sh")
+    output = await asyncio.to_thread(subprocess.check_output, ["sh", "-ec", block], text=True)
+    assert '"max_context": 400' in output
+    assert "".join(re.findall('"text": "(.*)"', output)) in ("Yes", "No")
+    assert "FINISH_REASON_STOP" in output
