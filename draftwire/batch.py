@@ -1,6 +1,7 @@
 """The rows of one forward pass."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 
 @dataclass(frozen=True)
@@ -17,3 +18,24 @@ class Span:
     def committed(self) -> int:
         """How many of the sequence's slots hold committed tokens after this pass."""
         return self.start + len(self.tokens) - len(self.branches)
+
+    @cached_property
+    def positions(self) -> tuple[int, ...]:
+        """Each row's position. A node's is the one it would have if its path were committed."""
+        committed = self.committed
+        nodes = (committed + len(branch) - 1 for branch in self.branches)
+        return (*range(self.start, committed), *nodes)
+
+    @property
+    def rows_with_logits(self) -> range:
+        return range(len(self.tokens) - self.logit_rows, len(self.tokens))
+
+    def branch(self, row: int) -> tuple[int, ...]:
+        """The row's entry in `branches`, or nothing for a committed token."""
+        node = row - (len(self.tokens) - len(self.branches))
+        return self.branches[node] if node >= 0 else ()
+
+    def slot(self, row: int) -> int:
+        """Where in the sequence's pages the row's KV goes."""
+        branch = self.branch(row)
+        return branch[0] if branch else self.start + row

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from draftwire.batch import Span
+from draftwire.cpu import native
 
 
 @dataclass(frozen=True)
@@ -30,14 +32,11 @@ class Layout:
         row_starts = [0, *accumulate(len(span.tokens) for span in spans)]
         page_tables = np.zeros((len(spans), max(len(span.pages) for span in spans)), np.int32)
         positions: list[int] = []
-        branches = {}
+        branches: dict[int, tuple[int, ...]] = {}
         for table, span in zip(page_tables, spans, strict=True):
             table[: len(span.pages)] = span.pages
-            committed = span.committed
-            positions += range(span.start, committed)
-            for branch in span.branches:
-                branches[len(positions)] = branch
-                positions.append(committed + len(branch) - 1)
+            positions += span.positions
+            branches |= dict(enumerate(span.branches, len(positions) - len(span.branches)))
 
         width = max(map(len, branches.values()), default=1)
         tails = np.subtract.outer(positions, range(width)).astype(np.int32)
@@ -46,3 +45,7 @@ class Layout:
         return cls(
             np.array(row_starts, np.int32), page_tables, np.array(positions, np.int32), tails
         )
+
+    def packed(self) -> Any:
+        """The kernels' own copy, which they check once for all layers."""
+        return native.kernels.Layout(self.row_starts, self.page_tables, self.positions, self.tails)

@@ -56,8 +56,7 @@ class Tile(NamedTuple):
     @property
     def end(self) -> int:
         """The slot after that of its last row."""
-        node = self.rows[-1] - (self.span.committed - self.span.start)
-        return 1 + (self.span.branches[node][0] if node >= 0 else self.span.start + self.rows[-1])
+        return self.span.slot(self.rows[-1]) + 1
 
 
 class Packed(NamedTuple):
@@ -116,11 +115,7 @@ class Packer:
 
     def _pack(self, tiles: list[Tile]) -> Packed:
         order = [(tile.span, index) for tile in tiles for index in tile.rows]
-        heap = [
-            row
-            for row, (span, index) in enumerate(order)
-            if index >= len(span.tokens) - span.logit_rows
-        ]
+        heap = [row for row, (span, index) in enumerate(order) if index in span.rows_with_logits]
         logit_rows, ends = len(heap), [tile.end for tile in tiles]
         stretch = STRETCH_STEP * -(-sum(ends) // (self.spare_items * STRETCH_STEP))
         rows: list[tuple[int, ...]] = []
@@ -134,10 +129,7 @@ class Packer:
             shared, committed = (len(rows), len(indices), page_start), span.committed
             items += [(*shared, start, min(end, start + stretch), committed) for start in starts]
             for index in indices:
-                slot = position = span.start + index
-                branch = span.branches[position - committed] if position >= committed else ()
-                if branch:
-                    slot, position = branch[0], committed + len(branch) - 1
+                slot, position, branch = span.slot(index), span.positions[index], span.branch(index)
                 address = span.pages[slot // PAGE_SIZE] * PAGE_SIZE + slot % PAGE_SIZE
                 where = (position, address, len(heap), len(branch), partial + index, len(starts))
                 rows.append((span.tokens[index], *where))
