@@ -15,13 +15,17 @@ LLAMA_1B = (2048, 8192, 16, 32, 8, 128_256, True)  # Llama-3.2-1B
 TINY = (16, 24, 1, 2, 1, 100, False)
 
 
+def llama_config(sizes: tuple[int, ...], context: int) -> Any:
+    options = dict(zip(SIZES + SIZES_OF_KV, sizes, strict=True))
+    return AutoConfig.for_model(
+        "llama", **options, max_position_embeddings=context, bos_token_id=None, eos_token_id=None
+    )
+
+
 def save_random(
     folder: Path, sizes: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> str:
-    options = dict(zip(SIZES + SIZES_OF_KV, sizes, strict=True))
-    config = AutoConfig.for_model(
-        "llama", **options, max_position_embeddings=8192, bos_token_id=None, eos_token_id=None
-    )
+    config = llama_config(sizes, context=8192)
     config.initializer_range = 0.005  # at the usual 0.02, deep random layers amplify rounding
     factory: Any = AutoModelForCausalLM
     with device:

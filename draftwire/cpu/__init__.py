@@ -1,1 +1,1 @@
-"""The CPU path: our C++ kernels inside a transformers model."""
+"""The CPU path: a blueprint run by our C++ kernels."""

@@ -1,11 +1,16 @@
-"""The linear layer, the norm and the activation. All take and give fp32 [..., width]."""
+"""Makes the kernels' parts from tensors. All take and give fp32 [rows, width]."""
+
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from draftwire.cpu import native
+from draftwire.model.blueprint import Activation
+
+Indices = NDArray[np.integer[Any]]
 
 
 def as_rows(x: Tensor) -> NDArray[np.float32]:
@@ -13,48 +18,46 @@ def as_rows(x: Tensor) -> NDArray[np.float32]:
     return x.contiguous().numpy().reshape(-1, x.shape[-1])
 
 
-class Linear(nn.Module):
+class Linear:
     """Holds its own packed copy of a bf16 or fp32 weight [outputs, inputs]."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        super().__init__()
         self.outputs, self.inputs = weight.shape
         stored = weight.view(torch.uint16) if weight.dtype == torch.bfloat16 else weight
-        self.packed = native.kernels.Linear(
-            stored.contiguous().numpy(), None if bias is None else bias.float().numpy()
-        )
+        self.packed = native.kernels.Linear(stored.contiguous().numpy(), _floats(bias))
 
-    def forward(self, x: Tensor) -> Tensor:
-        out = x.new_empty((*x.shape[:-1], self.outputs))
+    def __call__(self, x: Tensor) -> Tensor:
+        out = x.new_empty((len(x), self.outputs))
         self.packed.apply(as_rows(x), as_rows(out))
         return out
 
-
-class Embedding(nn.Module):
-    """Looks rows up in a Linear's weight, so that a tied table is held once."""
-
-    def __init__(self, table: Linear) -> None:
-        super().__init__()
-        self.table = table
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        out = torch.empty((*tokens.shape, self.table.inputs), dtype=torch.float32)
-        self.table.packed.read_rows(tokens.flatten().numpy(), as_rows(out))
+    def rows(self, indices: Indices) -> Tensor:
+        """Uses the weight as an embedding, so that a tied table is held once."""
+        out = torch.empty((len(indices), self.inputs), dtype=torch.float32)
+        self.packed.read_rows(indices.astype(np.int64), as_rows(out))
         return out
 
 
-class RmsNorm(nn.Module):
-    def __init__(self, weight: Tensor, epsilon: float) -> None:
-        super().__init__()
-        self.weight, self.epsilon = weight.float().numpy().copy(), epsilon
-
-    def forward(self, x: Tensor) -> Tensor:
-        out = x.new_empty(x.shape)
-        native.kernels.rms_norm(as_rows(x), self.weight, self.epsilon, as_rows(out))
-        return out
+def norm(weight: Tensor, bias: Tensor | None, epsilon: float) -> Any:
+    """An RMS norm or, with a bias, a layer norm."""
+    return native.kernels.Norm(_floats(weight), _floats(bias), epsilon)
 
 
-def gated_silu(gate_up: Tensor) -> Tensor:
-    out = gate_up.new_empty((*gate_up.shape[:-1], gate_up.shape[-1] // 2))
-    native.kernels.gated_silu(as_rows(gate_up), as_rows(out))
+def mlp(up: Linear, down: Linear, activation: Activation) -> Any:
+    return native.kernels.Mlp(up.packed, down.packed, native.kernels.Activation[activation.name])
+
+
+def apply(part: Any, x: Tensor) -> Tensor:
+    """Runs a norm, an MLP or a mixture on its own."""
+    out = x.new_empty(x.shape)
+    part.apply(as_rows(x), as_rows(out))
     return out
+
+
+def soft_cap(x: Tensor, cap: float) -> None:
+    """Works in place."""
+    native.kernels.soft_cap(x.numpy(), cap)
+
+
+def _floats(tensor: Tensor | None) -> NDArray[np.float32] | None:
+    return None if tensor is None else tensor.float().numpy()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from draftwire.cuda.batch import PaddedBatch
 from draftwire.cuda.jit import jit, tl, triton
+from draftwire.cuda.layers import soft_capped
 from draftwire.pages import PAGE_SIZE
 
 NO_WINDOW = 2**30
@@ -24,7 +25,9 @@ def tile_rows(group: int, head_dim: int, dtype: torch.dtype) -> int:
     return max(1, queries // group)
 
 
-def attend(qkv: Tensor, batch: PaddedBatch, cache: Tensor, *, scale: float, window: int) -> Tensor:
+def attend(
+    qkv: Tensor, batch: PaddedBatch, cache: Tensor, *, scale: float, window: int, cap: float
+) -> Tensor:
     """Shapes are as for `rotate_and_store`, which comes first. Gives [rows, heads * head_dim]."""
     rows, items, (kv_heads, head_dim) = batch.rows, batch.items, cache.shape[2:]
     heads, count = qkv.shape[1] - 2 * kv_heads, len(items.starts)
@@ -44,6 +47,7 @@ def attend(qkv: Tensor, batch: PaddedBatch, cache: Tensor, *, scale: float, wind
         partials,
         log_totals,
         scale * math.log2(math.e),
+        cap * math.log2(math.e) if cap else None,
         window or NO_WINDOW,
         KV_HEADS=kv_heads,
         BLOCK_QUERIES=max(16, triton.next_power_of_2(batch.tile_rows * heads // kv_heads)),
@@ -82,6 +86,7 @@ def _attend_stretch(
     partials: tl.tensor,
     log_totals: tl.tensor,
     scale: tl.tensor,
+    cap: tl.tensor,
     window: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -120,7 +125,17 @@ def _attend_stretch(
         visible = (back >= 0) & (back < window) & (slots < stop)[None, :]
         at, present = _locate(pages, slots, stop, dims, KV_HEADS, DIM)
         top, total, out = _fold(
-            query, head_keys + at, head_values + at, present, visible, scale, top, total, out, False
+            query,
+            head_keys + at,
+            head_values + at,
+            present,
+            visible,
+            scale,
+            cap,
+            top,
+            total,
+            out,
+            False,
         )
 
     # A node sees the nodes of its own branch, which lists them by their distance from it.
@@ -141,6 +156,7 @@ def _attend_stretch(
             present,
             on_branch,
             scale,
+            cap,
             top,
             total,
             out,
@@ -177,6 +193,7 @@ def _fold(
     present: tl.tensor,
     visible: tl.tensor,
     scale: tl.tensor,
+    cap: tl.tensor,
     top: tl.tensor,
     total: tl.tensor,
     out: tl.tensor,
@@ -184,6 +201,8 @@ def _fold(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Adds one block of slots to a running softmax, in base 2."""
     scores = tl.dot(query, tl.trans(tl.load(keys, present, 0.0)), input_precision="ieee") * scale
+    if cap is not None:
+        scores = soft_capped(scores, cap)
     scores = tl.where(visible, scores, NOTHING)
     new_top = tl.maximum(top, tl.max(scores, 1))
     weights, decay = (

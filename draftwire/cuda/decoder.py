@@ -1,19 +1,20 @@
-"""The pass of all four model families, in ten launches a layer.
+"""The pass of every model family, in ten launches a layer, and four more for experts.
 
 Stock layers take several times as many, and even in a graph each one costs microseconds.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding, linear
 
 from draftwire.cuda.attention import attend
-from draftwire.cuda.batch import PaddedBatch
-from draftwire.cuda.layers import Norm, add_rms_norm, gated_silu, rotate_and_store
-from draftwire.model.skeleton import rotary_table
+from draftwire.cuda.batch import PaddedBatch, Rows
+from draftwire.cuda.experts import Mixture
+from draftwire.cuda.layers import Norm, activate, add_and_norm, rotate_and_store, soft_cap
+from draftwire.model import blueprint as plans
 from draftwire.model.weights import Weights
 
 
@@ -22,76 +23,124 @@ class Linear(NamedTuple):
     bias: Tensor | None
 
 
+class Mlp(NamedTuple):
+    up: Linear
+    down: Linear
+    activation: plans.Activation
+
+    def __call__(self, x: Tensor) -> Tensor:
+        gated = len(self.up.weight) != self.down.weight.shape[1]
+        return linear(activate(linear(x, *self.up), self.activation, gated=gated), *self.down)
+
+
 @dataclass(frozen=True)
 class Layer:
+    attention: plans.Attention
     attention_norm: Norm
     qkv: Linear
     head_norms: tuple[Norm, Norm] | None
-    scale: float
-    window: int  # 0 for none
+    rotary: plans.Rotary | None
     output: Linear
+    attention_out_norm: Norm | None
     mlp_norm: Norm
-    gate_up: Linear
-    down: Linear
+    mlp: Mlp | Mixture
+    mlp_out_norm: Norm | None
 
 
 class Decoder:
     def __init__(
         self,
-        skeleton: Any,
+        blueprint: plans.Blueprint,
         weights: Weights,
         dtype: torch.dtype,
         device: torch.device,
         context: int,
     ) -> None:
-        self._weights, self._dtype, self._device = weights, dtype, device
-        self._embedding = self._linear(skeleton.model.embed_tokens).weight
-        self.head = self._embedding if weights.tied else self._linear(skeleton.lm_head).weight
-        self._layers = [self._layer(each) for each in skeleton.model.layers]
-        self._final_norm = self._norm(skeleton.model.norm)
-        cos, sin = rotary_table(skeleton, context)
-        self._rotary = cos.to(device).contiguous(), sin.to(device).contiguous()
+        self._plan, self._weights, self._dtype, self._device = blueprint, weights, dtype, device
+        self._embedding = self._linear(blueprint.embedding).weight
+        tied, learned = weights.is_tied(blueprint), blueprint.position_embedding
+        self.head = self._embedding if tied else self._linear(blueprint.head).weight
+        self._position_embedding = self._linear(learned).weight if learned else None
+        tables = blueprint.rotary(context).items()
+        self._rotary = {key: (cos.to(device), sin.to(device)) for key, (cos, sin) in tables}
+        self._layers = [self._layer(each) for each in blueprint.layers]
+        self._final_norm = self._norm(blueprint.final_norm)
 
     def run(self, batch: PaddedBatch, cache: Tensor, out: Tensor) -> None:
         """Writes each row's last hidden state. `cache` is [layers, 2, slots, kv_heads, head_dim].
 
         The launches depend on shapes alone, so a graph of them serves every batch of its bucket.
         """
-        delta = embedding(batch.rows.tokens, self._embedding)
-        residual = torch.zeros_like(delta, dtype=torch.float32)
+        residual = self._embed(batch.rows)
+        # What a half of a layer gives joins the residual in the launch of the next norm.
+        delta, delta_norm = torch.zeros_like(residual, dtype=self._dtype), None
         for layer, kv in zip(self._layers, cache, strict=True):
-            qkv = linear(add_rms_norm(residual, delta, layer.attention_norm), *layer.qkv)
-            qkv = qkv.view(len(qkv), -1, kv.shape[-1])
-            rotate_and_store(qkv, batch.rows, kv, self._rotary, layer.head_norms)
-            mixed = attend(qkv, batch, kv, scale=layer.scale, window=layer.window)
+            plan, x = (
+                layer.attention,
+                add_and_norm(residual, delta, delta_norm, layer.attention_norm),
+            )
+            qkv = linear(x, *layer.qkv).view(len(x), -1, kv.shape[-1])
+            rotate_and_store(qkv, batch.rows, kv, layer.rotary, layer.head_norms)
+            mixed = attend(qkv, batch, kv, scale=plan.scale, window=plan.window, cap=plan.cap)
             delta = linear(mixed, *layer.output)
-            gate_up = linear(add_rms_norm(residual, delta, layer.mlp_norm), *layer.gate_up)
-            delta = linear(gated_silu(gate_up), *layer.down)
-        out.copy_(add_rms_norm(residual, delta, self._final_norm))
+            x = add_and_norm(residual, delta, layer.attention_out_norm, layer.mlp_norm)
+            delta, delta_norm = layer.mlp(x), layer.mlp_out_norm
+        out.copy_(add_and_norm(residual, delta, delta_norm, self._final_norm))
 
-    def _layer(self, stock: Any) -> Layer:
-        attention, mlp, config = stock.self_attn, stock.mlp, stock.self_attn.config
-        # Mistral has one window for the model, Qwen one for each layer, and Llama none.
-        windowed = config if config.model_type == "mistral" else attention
-        has_norms = hasattr(attention, "q_norm")
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = linear(hidden, self.head)
+        if self._plan.logit_cap and len(logits):
+            soft_cap(logits, self._plan.logit_cap)
+        return logits
+
+    def _embed(self, rows: Rows) -> Tensor:
+        hidden = embedding(rows.tokens, self._embedding).float()
+        if self._plan.embedding_scale != 1:
+            hidden *= self._plan.embedding_scale
+        if self._position_embedding is not None:
+            hidden += embedding(rows.positions, self._position_embedding)
+        return hidden
+
+    def _layer(self, plan: plans.Layer) -> Layer:
+        attention, mlp, norms = plan.attention, plan.mlp, plan.attention.head_norms
         return Layer(
-            self._norm(stock.input_layernorm),
-            self._linear(attention.q_proj, attention.k_proj, attention.v_proj),
-            (self._norm(attention.q_norm), self._norm(attention.k_norm)) if has_norms else None,
-            attention.scaling,
-            getattr(windowed, "sliding_window", None) or 0,
-            self._linear(attention.o_proj),
-            self._norm(stock.post_attention_layernorm),
-            self._linear(mlp.gate_proj, mlp.up_proj),
-            self._linear(mlp.down_proj),
+            attention,
+            self._norm(plan.attention_norm),
+            self._linear(attention.qkv),
+            (self._norm(norms[0]), self._norm(norms[1])) if norms else None,
+            self._rotary[attention.rope] if attention.rope else None,
+            self._linear(attention.output),
+            self._norm(plan.attention_out_norm) if plan.attention_out_norm else None,
+            self._norm(plan.mlp_norm),
+            self._mixture(mlp) if isinstance(mlp, plans.Mixture) else self._mlp(mlp),
+            self._norm(plan.mlp_out_norm) if plan.mlp_out_norm else None,
         )
 
-    def _linear(self, *stock: Any) -> Linear:
-        weight, bias = self._weights.weight(*stock), self._weights.bias(*stock)
+    def _mlp(self, plan: plans.Mlp) -> Mlp:
+        return Mlp(self._linear(plan.up), self._linear(plan.down), plan.activation)
+
+    def _mixture(self, plan: plans.Mixture) -> Mixture:
+        return Mixture(
+            self._linear(plan.router).weight,
+            self._stack([each.up for each in plan.experts]),
+            self._stack([each.down for each in plan.experts]),
+            plan.experts[0].activation,
+            plan.top_k,
+            plan.renormalise,
+        )
+
+    def _stack(self, parts: list[plans.Projection]) -> Tensor:
+        """Stacks them on the host, so that the GPU never holds them twice."""
+        weights = [self._weights.projection(each, self._dtype)[0] for each in parts]
+        return torch.stack(weights).to(self._device)
+
+    def _linear(self, plan: plans.Projection) -> Linear:
+        weight, bias = self._weights.projection(plan, self._dtype)
         return Linear(self._place(weight), None if bias is None else self._place(bias))
 
-    def _norm(self, stock: Any) -> Norm:
-        return Norm(self._place(self._weights.weight(stock)), stock.variance_epsilon)
+    def _norm(self, plan: plans.Norm) -> Norm:
+        weight, bias = self._weights.norm(plan)
+        return Norm(self._place(weight), plan.epsilon, None if bias is None else self._place(bias))
 
     def _place(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._device, self._dtype, copy=True)
+        return tensor.to(self._device, copy=True, memory_format=torch.contiguous_format)

@@ -1,14 +1,13 @@
 """A GPU as a device: every pass is one copy to a static buffer, and one replay of a CUDA graph."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from draftwire.batch import Span
 from draftwire.cuda.attention import tile_rows
@@ -17,8 +16,8 @@ from draftwire.cuda.decoder import Decoder
 from draftwire.cuda.gpu import Gpu
 from draftwire.cuda.ops import MOST_BLOCKS, SCRATCH_WORDS
 from draftwire.cuda.sampling import CudaSampler, upload
+from draftwire.model.blueprint import Blueprint, Mixture, Mlp
 from draftwire.model.device import Capacity, Device, Model
-from draftwire.model.skeleton import KvShape
 from draftwire.model.weights import Weights
 from draftwire.pages import PAGE_SIZE, Move
 from draftwire.settings import Dtype
@@ -29,14 +28,14 @@ PROGRAMS_PER_PROCESSOR = 2  # attention is split until it has about this many
 
 class CudaModel(Model):
     def __init__(
-        self, gpu: Gpu, skeleton: Any, weights: Weights, dtype: torch.dtype, context: int
+        self, gpu: Gpu, blueprint: Blueprint, weights: Weights, dtype: torch.dtype, context: int
     ) -> None:
-        self.gpu, self._shape, self._config = gpu, KvShape.of(skeleton), skeleton.config
-        self._decoder = Decoder(skeleton, weights, dtype, gpu.device, context)
+        self.gpu, self._plan = gpu, blueprint
+        self._decoder = Decoder(blueprint, weights, dtype, gpu.device, context)
 
     def allocate(self, capacity: Capacity) -> None:
-        gpu, shape, config, head = self.gpu, self._shape, self._config, self._decoder.head
-        group, slots = config.num_attention_heads // shape.kv_heads, capacity.pages * PAGE_SIZE
+        gpu, plan, shape, head = self.gpu, self._plan, self._plan.kv, self._decoder.head
+        group, slots = plan.heads // shape.kv_heads, capacity.pages * PAGE_SIZE
         self._packer = packer = Packer(
             max_rows=_most_rows(capacity.max_batch, capacity.prefill_chunk),
             max_batch=capacity.max_batch,
@@ -45,7 +44,7 @@ class CudaModel(Model):
             spare_items=max(1, PROGRAMS_PER_PROCESSOR * gpu.processors // shape.kv_heads),
         )
         self.cache = head.new_empty((shape.layers, 2, slots, shape.kv_heads, shape.head_dim))
-        self._hidden = head.new_empty((packer.max_rows, config.hidden_size))
+        self._hidden = head.new_empty((packer.max_rows, plan.width))
         # Zeros are all padding, so the runs that capturing needs leave the cache alone.
         self._buffer = torch.zeros(packer.buffer_words, dtype=torch.int32, device=gpu.device)
         self._batches = {rows: packer.view(self._buffer, rows) for rows in packer.buckets}
@@ -56,7 +55,7 @@ class CudaModel(Model):
         }
         # torch keeps what is freed. So this claims what a full batch will need, before the other
         # service on this GPU can count it as free.
-        head.new_empty(_sampling_bytes(config, head.dtype, capacity.max_batch), dtype=torch.uint8)
+        head.new_empty(_sampling_bytes(plan, head.dtype, capacity.max_batch), dtype=torch.uint8)
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
         logits = [self.replay(each) for each in self._packer.passes(spans)]
@@ -73,11 +72,10 @@ class CudaModel(Model):
         self._graphs[packed.bucket]()
         # Outside the graph, so that no logits are made for a prompt's rows.
         rows = self._batches[packed.bucket].heap[: packed.logit_rows]
-        return linear(self._hidden.index_select(0, rows), self._decoder.head)
+        return self._decoder.logits(self._hidden.index_select(0, rows))
 
 
 class CudaDevice(Device):
-    attention = "eager"  # never run
     prefill_chunk = 1024
 
     def __init__(self, gpu: Gpu) -> None:
@@ -90,12 +88,14 @@ class CudaDevice(Device):
         return dtype, dtype
 
     def working_bytes(
-        self, config: Any, dtype: torch.dtype, max_batch: int, prefill_chunk: int
+        self, blueprint: Blueprint, dtype: torch.dtype, max_batch: int, prefill_chunk: int
     ) -> int:
-        rows, width = _most_rows(max_batch, prefill_chunk), config.hidden_size
-        activations = rows * (3 * config.intermediate_size + 16 * width) * dtype.itemsize
-        rotary = 2 * config.max_position_embeddings * (width // config.num_attention_heads) * 4
-        return int(activations + rotary + _sampling_bytes(config, dtype, max_batch))
+        layers, width = blueprint.layers, blueprint.width
+        row = max(_row_elements(layer.mlp, width) for layer in layers) + 16 * width
+        activations = _most_rows(max_batch, prefill_chunk) * row * dtype.itemsize
+        tables = len({layer.attention.rope for layer in layers} - {None})
+        rotary = tables * 2 * blueprint.context * blueprint.kv.head_dim * 4
+        return activations + rotary + _sampling_bytes(blueprint, dtype, max_batch)
 
     def free_memory(self) -> int:
         return self.gpu.free_memory()
@@ -103,16 +103,26 @@ class CudaDevice(Device):
     def synchronize(self) -> None:
         self.gpu.synchronize()
 
-    def load(self, skeleton: Any, weights: Weights, dtype: torch.dtype, context: int) -> Model:
-        return CudaModel(self.gpu, skeleton, weights, dtype, context)
+    def load(
+        self, blueprint: Blueprint, weights: Weights, dtype: torch.dtype, context: int
+    ) -> Model:
+        return CudaModel(self.gpu, blueprint, weights, dtype, context)
 
 
 def _most_rows(max_batch: int, prefill_chunk: int) -> int:
     return max_batch * ROWS_PER_SEQUENCE + prefill_chunk
 
 
-def _sampling_bytes(config: Any, dtype: torch.dtype, max_batch: int) -> int:
+def _row_elements(mlp: Mlp | Mixture, width: int) -> int:
+    """How many values one row makes on its way through."""
+    if isinstance(mlp, Mixture):
+        return mlp.top_k * (_row_elements(mlp.experts[0], width) + width)
+    inner = math.prod(mlp.down.weights[0].shape) // width
+    return (len(mlp.up.weights) + 1) * inner
+
+
+def _sampling_bytes(blueprint: Blueprint, dtype: torch.dtype, max_batch: int) -> int:
     """A full batch's logits, and the sampling kernels' scratch memory."""
     logits = max_batch * ROWS_PER_SEQUENCE * dtype.itemsize
     scratch = min(MOST_BLOCKS, 2 * max_batch) * SCRATCH_WORDS * 4
-    return int(config.vocab_size * (logits + scratch))
+    return blueprint.vocab_size * (logits + scratch)

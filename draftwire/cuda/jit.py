@@ -6,6 +6,14 @@ from typing import Any
 import triton  # type: ignore[import-untyped]
 import triton.language as tl  # type: ignore[import-untyped]
 
-__all__ = ["jit", "tl", "triton"]
+__all__ = ["jit", "jit_for_any", "tl", "triton"]
 
-jit: Callable[[Callable[..., Any]], Any] = triton.jit
+Decorator = Callable[[Callable[..., Any]], Any]
+
+jit: Decorator = triton.jit
+
+
+def jit_for_any(*integers: str) -> Decorator:
+    """Compiles one kernel for all values of these arguments, not one for each kind of value."""
+    decorator: Decorator = triton.jit(do_not_specialize=integers)
+    return decorator

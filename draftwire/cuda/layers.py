@@ -7,39 +7,52 @@ from torch import Tensor
 
 from draftwire.cuda.batch import Rows
 from draftwire.cuda.jit import jit, tl, triton
+from draftwire.model.blueprint import Activation, Rotary
+
+COLUMNS = 1024  # for one program of a kernel that takes each element alone
 
 
 class Norm(NamedTuple):
+    """An RMS norm or, with a bias, a layer norm."""
+
     weight: Tensor
     epsilon: float
+    bias: Tensor | None = None
 
 
-def add_rms_norm(residual: Tensor, delta: Tensor, norm: Norm) -> Tensor:
-    """Adds `delta` to the fp32 `residual` [rows, width] in place, and returns the sum's norm."""
+def add_and_norm(residual: Tensor, delta: Tensor, delta_norm: Norm | None, norm: Norm) -> Tensor:
+    """Adds `delta`, or its norm, to the fp32 `residual` [rows, width] in place. Norms the sum."""
     (rows, width), out = residual.shape, torch.empty_like(delta)
-    block = triton.next_power_of_2(width)
-    _add_rms_norm[rows,](residual, delta, *norm, out, width, block, num_warps=8)
+    norms, block = (*(delta_norm or (None, 0.0, None)), *norm), triton.next_power_of_2(width)
+    _add_and_norm[rows,](residual, delta, *norms, out, width, block, num_warps=8)
     return out
 
 
-def gated_silu(gate_up: Tensor) -> Tensor:
-    rows, width, block = len(gate_up), gate_up.shape[1] // 2, 1024
-    out = gate_up.new_empty(rows, width)
-    _gated_silu[rows, triton.cdiv(width, block)](gate_up, out, width, block)
+def activate(x: Tensor, activation: Activation, *, gated: bool) -> Tensor:
+    """If `gated`, each row of `x` is the gate, and then what that multiplies."""
+    rows, width = len(x), x.shape[1] // (1 + gated)
+    out = x.new_empty(rows, width)
+    _activate[rows, triton.cdiv(width, COLUMNS)](x, out, activation.name, gated, width, COLUMNS)
     return out
+
+
+def soft_cap(x: Tensor, cap: float) -> None:
+    """Works in place, on [rows, width]."""
+    rows, width = x.shape
+    _soft_cap[rows, triton.cdiv(width, COLUMNS)](x, float(cap), width, COLUMNS)
 
 
 def rotate_and_store(
     qkv: Tensor,  # [rows, heads + 2 * kv_heads, head_dim]
     rows: Rows,
     cache: Tensor,  # one layer's, [2, slots, kv_heads, head_dim]
-    rotary: tuple[Tensor, Tensor],
+    rotary: Rotary | None,
     head_norms: tuple[Norm, Norm] | None,
 ) -> None:
     """Norms and rotates the queries in place, and puts the keys and values in their slots."""
     kv_heads, head_dim = cache.shape[2:]
     query_norm, key_norm = (norm.weight for norm in head_norms) if head_norms else (None, None)
-    block_heads = 8
+    block_heads, half = 8, triton.cdiv(head_dim, 2)  # only a head with no RoPE can be odd
     _rotate_and_store[len(qkv), triton.cdiv(qkv.shape[1], block_heads)](
         qkv,
         rows.positions,
@@ -47,45 +60,99 @@ def rotate_and_store(
         rows.splits,
         cache[0],
         cache[1],
-        *rotary,
+        *(rotary or (None, None)),
         query_norm,
         key_norm,
         head_norms[0].epsilon if head_norms else 0.0,
         HEADS=qkv.shape[1] - 2 * kv_heads,
         KV_HEADS=kv_heads,
-        HALF=head_dim // 2,
+        DIM=head_dim,
+        HALF=half,
         BLOCK_HEADS=block_heads,
-        BLOCK_HALF=triton.next_power_of_2(head_dim // 2),
+        BLOCK_HALF=triton.next_power_of_2(half),
     )
 
 
 @jit
-def _add_rms_norm(
+def soft_capped(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """cap * tanh(x / cap)"""
+    decay = tl.exp(tl.abs(x) * (-2 / cap))
+    return tl.where(x < 0, -cap, cap) * (1 - decay) / (1 + decay)
+
+
+@jit
+def _add_and_norm(
     residual: tl.tensor,
     delta: tl.tensor,
+    delta_weight: tl.tensor,
+    delta_epsilon: tl.tensor,
+    delta_bias: tl.tensor,
     weight: tl.tensor,
     epsilon: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
     at, live = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
-    x = tl.load(residual + at, live, 0.0) + tl.load(delta + at, live, 0.0).to(tl.float32)
+    x = tl.load(delta + at, live, 0.0).to(tl.float32)
+    if delta_weight is not None:
+        x = _norm(x, delta_weight, delta_epsilon, delta_bias, columns, WIDTH)
+    x += tl.load(residual + at, live, 0.0)
     tl.store(residual + at, x, live)
-    x *= tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon)
-    tl.store(out + at, x * tl.load(weight + columns, live).to(tl.float32), live)
+    tl.store(out + at, _norm(x, weight, epsilon, bias, columns, WIDTH), live)
 
 
 @jit
-def _gated_silu(
-    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+def _norm(
+    x: tl.tensor,
+    weight: tl.tensor,
+    epsilon: tl.tensor,
+    bias: tl.tensor,
+    columns: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """Columns beyond the width are zero, before and after."""
+    live = columns < WIDTH
+    if bias is not None:
+        x = tl.where(live, x - tl.sum(x) / WIDTH, 0.0)
+    x = x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * tl.load(weight + columns, live, 0.0)
+    if bias is not None:
+        x += tl.load(bias + columns, live, 0.0)
+    return x
+
+
+@jit
+def _activate(
+    x: tl.tensor,
+    out: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    live = columns < WIDTH
-    gate = tl.load(gate_up + 2 * row * WIDTH + columns, live, 0.0).to(tl.float32)
-    up = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, live, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, live)
+    source, live = x + row * (2 * WIDTH if GATED else WIDTH) + columns, columns < WIDTH
+    value = tl.load(source, live, 0.0).to(tl.float32)
+    if ACTIVATION == "SILU":
+        value *= tl.sigmoid(value)
+    elif ACTIVATION == "GELU":
+        value *= 0.5 + 0.5 * tl.erf(0.707106781 * value)
+    else:
+        tl.static_assert(ACTIVATION == "GELU_TANH")
+        # (1 + tanh(u)) / 2 is sigmoid(2 u), and the factor is 2 sqrt(2 / pi).
+        value *= tl.sigmoid(1.59576912 * (value + 0.044715 * value * value * value))
+    if GATED:
+        value *= tl.load(source + WIDTH, live, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, value, live)
+
+
+@jit
+def _soft_cap(x: tl.tensor, cap: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at, live = x + row * WIDTH + columns, columns < WIDTH
+    tl.store(at, soft_capped(tl.load(at, live, 0.0).to(tl.float32), cap), live)
 
 
 @jit
@@ -103,6 +170,7 @@ def _rotate_and_store(
     epsilon: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
@@ -114,21 +182,22 @@ def _rotate_and_store(
     live = within & (head < HEADS + 2 * KV_HEADS) & (tl.load(splits + row) > 0)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
 
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + dims
-    raw_low, raw_high = tl.load(source, live, 0.0), tl.load(source + HALF, live, 0.0)
+    source, paired = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + dims, dims < DIM - HALF
+    raw_low, raw_high = tl.load(source, live, 0.0), tl.load(source + HALF, live & paired, 0.0)
     low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
     if query_norm is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / (2 * HALF) + epsilon)
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / DIM + epsilon)
         low *= scale * _either(is_query, query_norm + dims, key_norm + dims, within)
-        high *= scale * _either(is_query, query_norm + HALF + dims, key_norm + HALF + dims, within)
-    angle = tl.load(positions + row).to(tl.int64) * 2 * HALF + dims
-    cos, sin = tl.load(cosines + angle, within, 0.0), tl.load(sines + angle, within, 0.0)
-    low, high = low * cos - high * sin, high * cos + low * sin
+        high *= scale * _either(is_query, query_norm + HALF + dims, key_norm + HALF + dims, paired)
+    if cosines is not None:
+        angle = tl.load(positions + row).to(tl.int64) * DIM + dims
+        cos, sin = tl.load(cosines + angle, within, 0.0), tl.load(sines + angle, within, 0.0)
+        low, high = low * cos - high * sin, high * cos + low * sin
 
-    key = (tl.load(addresses + row).to(tl.int64) * KV_HEADS + head - HEADS) * 2 * HALF + dims
-    _store_halves(source, low, high, live & is_query, HALF)
-    _store_halves(keys + key, low, high, live & ~is_query & ~is_value, HALF)
-    _store_halves(values + key - KV_HEADS * 2 * HALF, raw_low, raw_high, live & is_value, HALF)
+    key = (tl.load(addresses + row).to(tl.int64) * KV_HEADS + head - HEADS) * DIM + dims
+    _store_halves(source, low, high, live & is_query, paired, HALF)
+    _store_halves(keys + key, low, high, live & ~is_query & ~is_value, paired, HALF)
+    _store_halves(values + key - KV_HEADS * DIM, raw_low, raw_high, live & is_value, paired, HALF)
 
 
 @jit
@@ -139,7 +208,12 @@ def _either(choose: tl.tensor, first: tl.tensor, second: tl.tensor, live: tl.ten
 
 @jit
 def _store_halves(
-    to: tl.tensor, low: tl.tensor, high: tl.tensor, live: tl.tensor, HALF: tl.constexpr
+    to: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    live: tl.tensor,
+    paired: tl.tensor,
+    HALF: tl.constexpr,
 ) -> None:
     tl.store(to, low, live)
-    tl.store(to + HALF, high, live)
+    tl.store(to + HALF, high, live & paired)

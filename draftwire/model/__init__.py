@@ -1,1 +1,1 @@
-"""Loads a transformers model onto our kernels, and runs it over paged KV."""
+"""Loads a checkpoint onto our kernels, and runs it over paged KV."""

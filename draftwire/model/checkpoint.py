@@ -18,10 +18,8 @@ from tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from draftwire.errors import DraftwireError, StartupError, first_line
+from draftwire.model.families import text_config
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-# The other kinds change with the longest sequence in the batch.
-STATIC_ROPE = ("default", "linear", "llama3", "yarn")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
@@ -37,8 +35,7 @@ class Checkpoint:
                 raise self.refusal("it has no config.json")
             if not any((folder / file).is_file() for file in TOKENIZER_FILES):
                 raise self.refusal(f"it has no tokenizer ({', '.join(TOKENIZER_FILES)})")
-            self.config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            self._check_config()
+            self.config = text_config(AutoConfig.from_pretrained(folder, trust_remote_code=False))
             self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             has_own = (folder / "generation_config.json").is_file()
             ends = (
@@ -102,17 +99,6 @@ class Checkpoint:
                 local_files_only=self._hub_failure is not None,
             )
         )
-
-    def _check_config(self) -> None:
-        config = self.config
-        if config.model_type not in FAMILIES:
-            raise self.refusal(f"its type is {config.model_type}, not one of {', '.join(FAMILIES)}")
-        if getattr(config, "quantization_config", None):
-            raise self.refusal("it is quantised")
-        if config.hidden_act != "silu":
-            raise self.refusal(f"its activation is {config.hidden_act}, not silu")
-        if (kind := config.rope_parameters["rope_type"]) not in STATIC_ROPE:
-            raise self.refusal(f"its {kind} RoPE would make an answer depend on the batch")
 
 
 def _hub_failure(name: str, revision: str | None) -> str | None:

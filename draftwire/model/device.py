@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from draftwire.batch import Span
+from draftwire.model.blueprint import Blueprint
 from draftwire.model.weights import Weights
 from draftwire.ops.sampling import Sampler
 from draftwire.pages import Move
@@ -43,7 +43,6 @@ class Model(ABC):
 class Device(ABC):
     description: str
     sampler: Sampler
-    attention: str  # the attention implementation that the skeleton is built with
     prefill_chunk: int  # the default
     draft_kv_bytes: int | None = None  # the most that a draft's KV takes by default
 
@@ -52,7 +51,7 @@ class Device(ABC):
         """How the weights and the KV are held."""
 
     def working_bytes(
-        self, config: Any, dtype: torch.dtype, max_batch: int, prefill_chunk: int
+        self, blueprint: Blueprint, dtype: torch.dtype, max_batch: int, prefill_chunk: int
     ) -> int:
         """An estimate of what to set aside, beyond the weights and the KV, for the largest pass."""
         return 0
@@ -65,7 +64,9 @@ class Device(ABC):
         """Waits for all the work that has been asked for."""
 
     @abstractmethod
-    def load(self, skeleton: Any, weights: Weights, dtype: torch.dtype, context: int) -> Model: ...
+    def load(
+        self, blueprint: Blueprint, weights: Weights, dtype: torch.dtype, context: int
+    ) -> Model: ...
 
 
 def open_device(name: str) -> Device:

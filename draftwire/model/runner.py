@@ -2,16 +2,15 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from draftwire.batch import Span
 from draftwire.model.checkpoint import Checkpoint
-from draftwire.model.device import Capacity, open_device
+from draftwire.model.device import Capacity, Model, open_device
 from draftwire.model.memory import plan_memory
-from draftwire.model.skeleton import KvShape, skeleton
+from draftwire.model.skeleton import blueprint_of
 from draftwire.model.weights import Weights
 from draftwire.ops.sampling import Draw
 from draftwire.pages import PAGE_SIZE, Move, PagePool, PageTable
@@ -30,51 +29,30 @@ class ModelRunner:
         *,
         draft: bool = False,
     ) -> None:
-        self.device = device = open_device(settings.device)
-        self.checkpoint = checkpoint = Checkpoint(settings.name, settings.revision)
-        config = checkpoint.config
-        self.vocab_size: int = config.vocab_size
-        self.prefill_chunk = settings.prefill_chunk or device.prefill_chunk
-        with checkpoint.reading():
-            model = skeleton(config, device.attention)
-            self.dtype, kv_dtype = device.dtypes(settings.dtype, config.dtype)
-            working = device.working_bytes(
-                config, self.dtype, settings.max_batch, self.prefill_chunk
-            )
-            plan = partial(
-                plan_memory,
-                settings,
-                page_bytes=KvShape.of(model).page_bytes(kv_dtype),
-                default_limit=device.draft_kv_bytes if draft else None,
-            )
-            # What cannot fit is refused before the download.
-            _, context = plan(
-                model_context=config.max_position_embeddings,
-                needed=model.num_parameters() * self.dtype.itemsize + working,
-                available=device.free_memory(),
-            )
-            weights = Weights(checkpoint.weight_files(progress), model, settings.dtype, progress)
-            self.model = device.load(model, weights, self.dtype, context)
-            if weights.unread:
-                raise ValueError(f"its tensor {min(weights.unread)} has no place in the model")
+        self._settings, self._is_draft = settings, draft
+        self.device = open_device(settings.device)
+        self.checkpoint = Checkpoint(settings.name, settings.revision)
+        self.vocab_size: int = self.checkpoint.config.vocab_size
+        self.prefill_chunk = settings.prefill_chunk or self.device.prefill_chunk
+        with self.checkpoint.reading():
+            self._blueprint = blueprint_of(self.checkpoint.config)
+            self.model, self.dtype, context = self._load(progress)
             # Measured again, since the other service may have loaded onto this device meanwhile.
-            pages, self.max_context = plan(
-                model_context=context, needed=working, available=device.free_memory()
-            )
+            pages, self.max_context = self._plan(self.dtype, context, parameters=0)
             self.model.allocate(Capacity(pages, settings.max_batch, self.prefill_chunk))
             self.pool = PagePool(pages, caching=settings.prefix_cache)
             self._warm_up()
         log.info(
             "loaded %s: %s, context of %d tokens, KV capacity of %d tokens",
             settings.name,
-            device.description,
+            self.device.description,
             self.max_context,
             pages * PAGE_SIZE,
         )
 
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span]) -> Tensor:
-        """Runs the spans together. Returns [sum of their logit_rows, vocab]."""
+        """Runs the spans together. Returns a new tensor [sum of their logit_rows, vocab]."""
         logits = self.model.forward(spans)
         if not len(logits):  # with no result to wait for, prefills would pile up on a GPU
             self.device.synchronize()
@@ -84,6 +62,34 @@ class ModelRunner:
         """Makes the moves of several sequences, each as one `PageTable.keep` gave them."""
         if paths := [path for path in paths if path]:
             self.model.move(paths)
+
+    def _load(self, progress: Callable[[str], None]) -> tuple[Model, torch.dtype, int]:
+        """The model, the type of its weights, and the longest context that it is ready for."""
+        blueprint, config, asked = self._blueprint, self.checkpoint.config, self._settings.dtype
+        # What cannot fit is refused before the download, when only the config tells the type.
+        self._plan(config.dtype, blueprint.context, parameters=blueprint.parameters)
+        weights = Weights(self.checkpoint.weight_files(progress), config, asked, progress)
+        _, context = self._plan(weights.stored, blueprint.context, parameters=blueprint.parameters)
+        dtype, _ = self.device.dtypes(asked, weights.stored)
+        model = self.device.load(blueprint, weights, dtype, context)
+        weights.require_all_read()
+        return model, dtype, context
+
+    def _plan(
+        self, stored: torch.dtype | None, context: int, *, parameters: int
+    ) -> tuple[int, int]:
+        """The KV pages and the context that fit, with so many parameters still to be loaded."""
+        settings, device, blueprint = self._settings, self.device, self._blueprint
+        dtype, kv_dtype = device.dtypes(settings.dtype, stored)
+        working = device.working_bytes(blueprint, dtype, settings.max_batch, self.prefill_chunk)
+        return plan_memory(
+            settings,
+            model_context=context,
+            needed=parameters * dtype.itemsize + working,
+            page_bytes=blueprint.kv.page_bytes(kv_dtype),
+            available=device.free_memory(),
+            default_limit=device.draft_kv_bytes if self._is_draft else None,
+        )
 
     def _warm_up(self) -> None:
         table = PageTable(self.pool)

@@ -2,59 +2,95 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from draftwire.model.blueprint import Blueprint, Norm, Parameter, Projection
+from draftwire.model.families import tensor_name
 from draftwire.settings import Dtype
+
+FORMATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+class _Entry(NamedTuple):
+    file: Path
+    name: str  # as it is stored
+    dtype: torch.dtype
+    is_matrix: bool
 
 
 class Weights:
-    """Hands out each tensor once, as bf16 or fp32, for the skeleton's module that it belongs to.
+    """Hands out each tensor once. Only --dtype bfloat16 rounds any.
 
     A file is mapped anew for every tensor and unmapped when that is dropped. With
     `from_pretrained` the whole mapped file would stay resident beside our packed copy.
     """
 
     def __init__(
-        self, files: list[Path], skeleton: Any, dtype: Dtype, progress: Callable[[str], None]
+        self, files: list[Path], config: Any, asked: Dtype, progress: Callable[[str], None]
     ) -> None:
-        self._names = {module: name for name, module in skeleton.named_modules()}
-        self._dtype, self._progress = dtype, progress
-        self.unread: dict[str, Path] = {}
-        for file in files:
-            with safe_open(file, "pt") as tensors:
-                names = tensors.keys()
-            # Older checkpoints store the rotary frequencies, which follow from the configuration.
-            self.unread |= {name: file for name in names if not name.endswith("inv_freq")}
-        self._count = len(self.unread)
-        self.tied = skeleton.config.tie_word_embeddings and "lm_head.weight" not in self.unread
+        self._asked, self._progress = asked, progress
+        self._unread = _index(files, config)
+        self._count = len(self._unread)
+        self._has_head = "lm_head.weight" in self._unread
+        self.stored = _projections_dtype(self._unread)
 
-    def weight(self, *modules: Any) -> Tensor:
-        """The weights of several modules, one below the other."""
-        return self._join(modules, "weight")
+    def projection(self, plan: Projection, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        """The weight, as [outputs, inputs], and the bias. Either may still map its file."""
+        parts = [self._take(each).to(dtype) for each in plan.weights]
+        weight = parts[0] if len(parts) == 1 else torch.cat(parts)
+        biases = [self._take(each).to(dtype) for each in plan.biases]
+        return weight.T if plan.transposed else weight, torch.cat(biases) if biases else None
 
-    def bias(self, *modules: Any) -> Tensor | None:
-        return None if getattr(modules[0], "bias", None) is None else self._join(modules, "bias")
+    def norm(self, plan: Norm) -> tuple[Tensor, Tensor | None]:
+        """The weight and the bias in fp32, since adding the offset would round a shorter type."""
+        bias = self._take(plan.bias).to(torch.float32, copy=True) if plan.bias else None
+        return self._take(plan.weight).float() + plan.offset, bias
 
-    def _join(self, modules: tuple[Any, ...], kind: str) -> Tensor:
-        tensors = [
-            self._take(f"{self._names[module]}.{kind}", getattr(module, kind).shape)
-            for module in modules
-        ]
-        return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+    def is_tied(self, blueprint: Blueprint) -> bool:
+        return blueprint.tied and not self._has_head
 
-    def _take(self, name: str, shape: torch.Size) -> Tensor:
-        if name not in self.unread:
-            raise ValueError(f"it lacks the tensor {name}")
-        with safe_open(self.unread.pop(name), "pt") as tensors:
-            tensor: Tensor = tensors.get_tensor(name)
-        if tensor.shape != shape:
-            raise ValueError(f"{name} is {list(tensor.shape)}, but its config says {list(shape)}")
-        if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
-            raise ValueError(f"{name} is stored as {tensor.dtype}")
-        self._progress(f"loading weights, {1 - len(self.unread) / self._count:.0%}")
-        stays_bf16 = self._dtype == Dtype.AUTO and tensor.dtype == torch.bfloat16
-        return tensor.bfloat16() if stays_bf16 or self._dtype == Dtype.BFLOAT16 else tensor.float()
+    def require_all_read(self) -> None:
+        if self._unread:
+            name = min(entry.name for entry in self._unread.values())
+            raise ValueError(f"its tensor {name} has no place in the model")
+
+    def _take(self, parameter: Parameter) -> Tensor:
+        if parameter.name not in self._unread:
+            raise ValueError(f"it lacks the tensor {parameter.name}")
+        entry = self._unread.pop(parameter.name)
+        with safe_open(entry.file, "pt") as tensors:
+            tensor: Tensor = tensors.get_tensor(entry.name)
+        if tensor.shape != parameter.shape:
+            found, expected = list(tensor.shape), list(parameter.shape)
+            raise ValueError(f"{entry.name} is {found}, but its config says {expected}")
+        self._progress(f"loading weights, {1 - len(self._unread) / self._count:.0%}")
+        return tensor.bfloat16() if self._asked == Dtype.BFLOAT16 else tensor
+
+
+def _index(files: list[Path], config: Any) -> dict[str, _Entry]:
+    """The tensors that the files' headers list, by their names in a blueprint."""
+    entries: dict[str, _Entry] = {}
+    for file in files:
+        with safe_open(file, "pt") as tensors:
+            names = {stored: tensor_name(config, stored) for stored in tensors.offset_keys()}
+            for stored, name in names.items():
+                if name is None:
+                    continue
+                header = tensors.get_slice(stored)
+                if (kind := header.get_dtype()) not in FORMATS:
+                    raise ValueError(f"{stored} is stored as {kind}, not as BF16, F16 or F32")
+                if name in entries:
+                    raise ValueError(f"it holds the tensor {name} twice")
+                entries[name] = _Entry(file, stored, FORMATS[kind], len(header.get_shape()) > 1)
+    return entries
+
+
+def _projections_dtype(entries: dict[str, _Entry]) -> torch.dtype:
+    """The type that holds every matrix and its bias exactly, whatever the config claims."""
+    owners = {name.rpartition(".")[0] for name, entry in entries.items() if entry.is_matrix}
+    found = {entry.dtype for name, entry in entries.items() if name.rpartition(".")[0] in owners}
+    return found.pop() if len(found) == 1 else torch.float32

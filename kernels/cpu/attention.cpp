@@ -5,6 +5,7 @@
 #include <climits>
 
 #include "../portable/math.h"
+#include "elementwise.h"
 #include "require.h"
 #include "serial_block.h"
 #include "simd.h"
@@ -67,13 +68,15 @@ void score_page(const Query* queries, const float* keys, const float* ahead, int
 }
 
 // Puts the scores in position order and turns them into probabilities.
-void softmax(const Query& query, float scale) {
+void softmax(const Query& query, const AttentionShape& shape) {
   // A slot is never below its position, so going upwards overwrites nothing that is still needed.
   for (int p = query.tail_start; p <= query.last; ++p)
     query.scores[p] = query.scores[query.tail[query.last - p]];
   const SerialBlock block;
   float* scores = query.scores + query.first;
   const int n = query.last + 1 - query.first;
+  const float scale = shape.scale, cap = shape.cap / scale;  // the scores are scaled below
+  if (cap > 0) block.each(n, [=](int i) { scores[i] = soft_capped(scores[i], cap); });
   const float top = value_of(block.max(n, [=](int i) { return rank_of(scores[i]); }));
   block.each(n, [=](int i) { scores[i] = exp_nonpositive((scores[i] - top) * scale); });
   const float share = 1 / block.sum(n, [=](int i) { return scores[i]; });
@@ -110,7 +113,7 @@ void add_values(float* out, const float* probs, const float* values, int count, 
   if (d < head_dim) add_columns<1>(out + d, probs, values + d, count, head_dim, head_dim - d);
 }
 
-void attend_queries(Query* queries, int count, const Head& head, float scale) {
+void attend_queries(Query* queries, int count, const Head& head, const AttentionShape& shape) {
   const int head_dim = head.pages.head_dim, page_floats = head_dim * kPageSize;
   int first_page = INT_MAX, last_page = 0;
   for (int q = 0; q < count; ++q) {
@@ -133,7 +136,7 @@ void attend_queries(Query* queries, int count, const Head& head, float scale) {
     }
   }
   for (int q = 0; q < count; ++q) {
-    softmax(queries[q], scale);
+    softmax(queries[q], shape);
     std::fill_n(queries[q].out, head_dim, 0.0f);
   }
   const int share = ceil_div(page_floats, count * kLineFloats) * kLineFloats;
@@ -235,7 +238,7 @@ void attend(const float* qkv, const Layout& layout, const Pages& pages, const At
                                  nullptr,
                                  out + (size_t(row) * shape.heads + head) * head_dim};
     }
-    attend_queries(queries, task.end - task.begin, head_of(task.sequence, task.index), shape.scale);
+    attend_queries(queries, task.end - task.begin, head_of(task.sequence, task.index), shape);
   });
 }
 

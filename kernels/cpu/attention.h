@@ -7,7 +7,7 @@ namespace draftwire {
 
 constexpr int kPageSize = 16;
 
-// Where a batch's rows and their contexts lie; see Layout in draftwire/batch.py.
+// Where a batch's rows and their contexts lie; see Layout in draftwire/cpu/layout.py.
 struct Layout {
   std::vector<int> row_starts;   // [sequences + 1]
   std::vector<int> page_tables;  // [sequences, table_width]
@@ -34,6 +34,7 @@ struct AttentionShape {
   int heads;
   float scale;
   int window;  // how many positions a row sees, its own included; 0 for all
+  float cap;   // the soft cap of the scaled scores; 0 for none
 };
 
 // Each row of `qkv` is its queries, keys and values. Stores the keys and values, then writes

@@ -34,6 +34,7 @@ auto copy_of(const A& array) {
 }
 
 void bind_layers(nb::module_& module);
+void bind_decoder(nb::module_& module);
 void bind_sampling(nb::module_& module);
 
 }  // namespace draftwire

@@ -1,41 +1,53 @@
-// A whole Llama-shaped decoder layer in one call. A small draft model's kernels take tens of
+// A whole decoder layer of any family in one call. A small draft model's kernels take tens of
 // microseconds each, so that Python between them would cost as much as they do.
 #pragma once
 
 #include <algorithm>
-#include <vector>
+#include <memory>
+#include <optional>
 
 #include "attention.h"
-#include "elementwise.h"
-#include "linear.h"
+#include "feed_forward.h"
+#include "scratch.h"
 
 namespace draftwire {
 
+// See Layer in draftwire/model/blueprint.py.
 struct DecoderLayer {
-  std::vector<float> attention_norm, mlp_norm;
-  float epsilon;
-  Linear qkv, output, gate_up, down;
+  Norm attention_norm;
+  Linear qkv;
+  std::optional<Norm> query_norm, key_norm;
   AttentionShape shape;
+  Linear output;
+  std::optional<Norm> attention_out_norm;
+  Norm mlp_norm;
+  std::shared_ptr<FeedForward> mlp;
+  std::optional<Norm> mlp_out_norm;
 
-  // Updates `hidden` [rows, width] in place. cos and sin are [rows, head_dim].
+  // Updates `hidden` [rows, width] in place. cos and sin are [rows, head_dim], or null for no RoPE.
   void apply(float* hidden, const float* cos, const float* sin, const Layout& layout,
              const Pages& pages) const {
-    const int rows = layout.rows(), width = qkv.inputs;
-    thread_local std::vector<float> scratch;
-    const size_t half = size_t(rows) * std::max({width, qkv.outputs, gate_up.outputs});
-    if (scratch.size() < 2 * half) scratch.resize(2 * half);
-    float *in = scratch.data(), *projected = in + half;
+    const int rows = layout.rows(), width = qkv.inputs, stride = qkv.outputs;
+    thread_local Scratch inputs, outputs;
+    float *in = inputs.rows(rows, std::max(width, stride)),
+          *out = outputs.rows(rows, std::max(width, stride));
+    const auto add_out = [&](const std::optional<Norm>& norm) {
+      if (norm) norm->apply(out, rows, out);
+      add(out, rows, width, hidden);
+    };
 
-    rms_norm(hidden, attention_norm.data(), epsilon, rows, width, in);
-    qkv.apply(in, rows, projected);
-    rotate(projected, rows, qkv.outputs, shape.heads + pages.kv_heads, pages.head_dim, cos, sin);
-    attend(projected, layout, pages, shape, in);
-    output.apply(in, rows, hidden, /*accumulate=*/true);
+    attention_norm.apply(hidden, rows, in);
+    qkv.apply(in, rows, out);
+    if (query_norm) query_norm->apply_to_heads(out, rows, stride, shape.heads);
+    if (key_norm) key_norm->apply_to_heads(out + output.inputs, rows, stride, pages.kv_heads);
+    if (cos) rotate(out, rows, stride, shape.heads + pages.kv_heads, pages.head_dim, cos, sin);
+    attend(out, layout, pages, shape, in);
+    output.apply(in, rows, out);
+    add_out(attention_out_norm);
 
-    rms_norm(hidden, mlp_norm.data(), epsilon, rows, width, in);
-    gate_up.apply(in, rows, projected);
-    gated_silu(projected, rows, down.inputs, in);
-    down.apply(in, rows, hidden, /*accumulate=*/true);
+    mlp_norm.apply(hidden, rows, in);
+    mlp->apply(in, rows, out);
+    add_out(mlp_out_norm);
   }
 };
 

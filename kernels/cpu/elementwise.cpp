@@ -2,9 +2,7 @@
 #include "elementwise.h"
 
 #include <algorithm>
-#include <cmath>
 
-#include "../portable/math.h"
 #include "serial_block.h"
 #include "simd.h"
 #include "threads.h"
@@ -22,24 +20,80 @@ void each_row(int rows, int width, F f) {
   });
 }
 
-}  // namespace
+void norm_row(const Norm& norm, const float* in, float* out) {
+  const int width = norm.width();
+  const float *weight = norm.weight.data(), *bias = norm.bias.data();
+  const bool centred = !norm.bias.empty();
+  if (centred) {
+    const float mean = SerialBlock{}.sum(width, [=](int i) { return in[i]; }) / width;
+    for (int i = 0; i < width; ++i) out[i] = in[i] - mean;
+    in = out;
+  }
+  const double squares = SerialBlock{}.sum(width, [=](int i) { return in[i] * in[i]; });
+  const float scale = 1 / std::sqrt(float(squares / width) + norm.epsilon);
+  for (int i = 0; i < width; ++i) out[i] = weight[i] * (in[i] * scale);
+  if (centred) {
+    for (int i = 0; i < width; ++i) out[i] += bias[i];
+  }
+}
 
-void rms_norm(const float* x, const float* weight, float epsilon, int rows, int width, float* out) {
+// x * sigmoid(t)
+inline float times_sigmoid(float x, float t) {
+  const float decay = exp_nonpositive(-std::fabs(t));
+  return x * (t < 0 ? decay : 1.0f) / (1 + decay);
+}
+
+template <class F>
+void activate_with(F f, bool gated, const float* x, int rows, int width, float* out) {
   each_row(rows, width, [=](size_t row) {
-    const float* in = x + row * width;
-    const double squares = SerialBlock{}.sum(width, [=](int i) { return in[i] * in[i]; });
-    const float scale = 1 / std::sqrt(float(squares / width) + epsilon);
-    for (int i = 0; i < width; ++i) out[row * width + i] = weight[i] * (in[i] * scale);
+    const float* in = x + (gated ? 2 : 1) * row * width;
+    if (gated) {
+      for (int i = 0; i < width; ++i) out[row * width + i] = f(in[i]) * in[width + i];
+    } else {
+      for (int i = 0; i < width; ++i) out[row * width + i] = f(in[i]);
+    }
   });
 }
 
-void gated_silu(const float* x, int rows, int width, float* out) {
-  each_row(rows, width, [=](size_t row) {
-    const float *gate = x + 2 * row * width, *up = gate + width;
-    for (int i = 0; i < width; ++i) {
-      const float decay = exp_nonpositive(-std::fabs(gate[i]));
-      out[row * width + i] = gate[i] * (gate[i] < 0 ? decay : 1.0f) / (1 + decay) * up[i];
+}  // namespace
+
+void Norm::apply(const float* x, int rows, float* out) const {
+  each_row(rows, width(),
+           [&](size_t row) { norm_row(*this, x + row * width(), out + row * width()); });
+}
+
+void Norm::apply_to_heads(float* x, int rows, int row_stride, int heads) const {
+  each_row(rows, heads * width(), [&](size_t row) {
+    for (int head = 0; head < heads; ++head) {
+      float* values = x + row * row_stride + head * width();
+      norm_row(*this, values, values);
     }
+  });
+}
+
+void activate(Activation activation, bool gated, const float* x, int rows, int width, float* out) {
+  const auto run = [=](auto f) { activate_with(f, gated, x, rows, width, out); };
+  switch (activation) {
+    case Activation::kSilu:
+      return run([](float v) { return times_sigmoid(v, v); });
+    case Activation::kGelu:
+      return run([](float v) { return 0.5f * v * std::erfc(-0.707106781f * v); });
+    case Activation::kGeluTanh:  // (1 + tanh(u)) / 2 is sigmoid(2 u), and the factor 2 sqrt(2 / pi)
+      return run(
+          [](float v) { return times_sigmoid(v, 1.59576912f * (v + 0.044715f * v * v * v)); });
+  }
+}
+
+void soft_cap(float* x, int rows, int width, float cap) {
+  each_row(rows, width, [=](size_t row) {
+    float* values = x + row * width;
+    SerialBlock{}.each(width, [=](int i) { values[i] = soft_capped(values[i], cap); });
+  });
+}
+
+void add(const float* x, int rows, int width, float* sum) {
+  each_row(rows, width, [=](size_t row) {
+    for (int i = 0; i < width; ++i) sum[row * width + i] += x[row * width + i];
   });
 }
 

@@ -61,13 +61,12 @@ struct Product {
   const float* bias;
   float* out;
   int inputs, outputs;
-  bool accumulate;
 
   void write(int row, int output, Vec sums) const {
     const auto finish = [&](int count) {
       float* to = out + size_t(row) * outputs + output;
       if (bias) sums += load(bias + output, count);
-      store(to, accumulate ? load(to, count) + sums : sums, count);
+      store(to, sums, count);
     };
     if (output + kLanes <= outputs)
       finish(kLanes);
@@ -178,18 +177,14 @@ Linear::Linear(const void* weight, WeightType type, const float* bias, int outpu
   });
 }
 
-void Linear::apply(const float* x, int rows, float* out, bool accumulate) const {
+void Linear::apply(const float* x, int rows, float* out) const {
   const std::vector<int> starts = run_starts(ceil_div(outputs, kPanel));
   const int blocks = ceil_div(rows, kBlockRows);
   for (int block = 0; block < blocks; ++block) {
     const size_t first = size_t(rows) * block / blocks;
     const int count = size_t(rows) * (block + 1) / blocks - first;
-    const Product product{x + first * inputs,
-                          bias_.empty() ? nullptr : bias_.data(),
-                          out + first * outputs,
-                          inputs,
-                          outputs,
-                          accumulate};
+    const Product product{x + first * inputs, bias_.empty() ? nullptr : bias_.data(),
+                          out + first * outputs, inputs, outputs};
     with_slices(type_, panels_.get(), [&](const auto* slices) {
       parallel_for(starts.size() - 1, [&](int run) {
         if (count > kTileRows) return reuse(product, slices, count, starts[run], starts[run + 1]);

@@ -13,9 +13,9 @@ class Linear {
   // Copies `weight` [outputs, inputs] and `bias` [outputs], which may be null.
   Linear(const void* weight, WeightType type, const float* bias, int outputs, int inputs);
 
-  // out [rows, outputs] = x [rows, inputs] times the weights, added to `out` if `accumulate`.
+  // out [rows, outputs] = x [rows, inputs] times the weights.
   // Each output is one sum in input order, so a row's bits do not depend on the other rows.
-  void apply(const float* x, int rows, float* out, bool accumulate = false) const;
+  void apply(const float* x, int rows, float* out) const;
 
   // Writes one row of the weights, which lets a tied embedding share them.
   void read_row(int output, float* out) const;

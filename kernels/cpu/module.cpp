@@ -30,5 +30,6 @@ NB_MODULE(MODULE_NAME, module) {
   module.def("instruction_sets", instruction_sets);
   module.def("set_thread_count", draftwire::set_thread_count, draftwire::WithoutGil());
   draftwire::bind_layers(module);
+  draftwire::bind_decoder(module);
   draftwire::bind_sampling(module);
 }

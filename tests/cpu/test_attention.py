@@ -4,9 +4,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from draftwire.cpu.attention import KvCache, PagedBatch
+from draftwire.cpu import native
+from draftwire.cpu.cache import KvCache
 from draftwire.cpu.layout import Layout
-from draftwire.model.skeleton import KvShape
+from draftwire.model.blueprint import KvShape
 from draftwire.ops import layers_reference as reference
 from draftwire.pages import PagePool, PageTable
 from draftwire.tree import Tree
@@ -15,16 +16,20 @@ pytestmark = pytest.mark.usefixtures("kernels")
 SHAPES = pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim"), [(1, 1, 2), (4, 4, 64), (9, 3, 22), (5, 1, 150)]
 )
-WINDOWS = pytest.mark.parametrize("window", [0, 2, 19], ids=["full", "window-2", "window-19"])
+OPTIONS = pytest.mark.parametrize(
+    "options",
+    [{}, {"window": 2}, {"window": 19}, {"cap": 1.5}],
+    ids=["full", "window-2", "window-19", "capped"],
+)
 
 
 class Rig:
     """One layer over shuffled pages full of NaN. A token names a query, key and value."""
 
-    def __init__(self, heads, kv_heads, head_dim, window=0):
+    def __init__(self, heads, kv_heads, head_dim, window=0, cap=0):
         torch.manual_seed(0)
         self.vectors = [torch.randn(500, n, head_dim) for n in (heads, kv_heads, kv_heads)]
-        self.options = {"scale": head_dim**-0.5, "window": window}
+        self.options = {"scale": head_dim**-0.5, "window": window, "cap": cap}
         self.cache = KvCache(KvShape(1, kv_heads, head_dim), pages=64)
         self.cache.keys.fill_(torch.nan)
         self.cache.values.fill_(torch.nan)
@@ -38,8 +43,11 @@ class Rig:
 
     def attend(self, spans, layout=None):
         rows = [token for span in spans for token in span.tokens]
-        batch = PagedBatch(self.cache, layout or Layout.of(spans))
-        return batch.attend(0, *(each[rows] for each in self.vectors), **self.options)
+        qkv, out = torch.cat(self.vectors, dim=1)[rows], torch.empty_like(self.vectors[0][rows])
+        shape = native.kernels.AttentionShape(out.shape[1], **self.options)
+        packed, [kv] = (layout or Layout.of(spans)).packed(), self.cache.layers
+        native.kernels.attend(qkv.flatten(1).numpy(), packed, *kv, shape, out.flatten(1).numpy())
+        return out
 
     def as_chain(self, context):
         table = self.table(len(context))
@@ -71,17 +79,17 @@ def ragged_batch(rig):
 
 
 @SHAPES
-@WINDOWS
-def test_each_row_matches_the_reference_on_its_own_path(heads, kv_heads, head_dim, window):
-    rig = Rig(heads, kv_heads, head_dim, window)
+@OPTIONS
+def test_each_row_matches_the_reference_on_its_own_path(heads, kv_heads, head_dim, options):
+    rig = Rig(heads, kv_heads, head_dim, **options)
     for out, context in ragged_batch(rig):
         torch.testing.assert_close(out.double(), rig.reference(context), rtol=1e-5, atol=1e-5)
 
 
 @SHAPES
-@WINDOWS
-def test_a_node_has_the_bits_of_the_same_token_in_a_chain(heads, kv_heads, head_dim, window):
-    rig = Rig(heads, kv_heads, head_dim, window)
+@OPTIONS
+def test_a_node_has_the_bits_of_the_same_token_in_a_chain(heads, kv_heads, head_dim, options):
+    rig = Rig(heads, kv_heads, head_dim, **options)
     for out, context in ragged_batch(rig):
         assert torch.equal(out, rig.as_chain(context))
 

@@ -1,8 +1,11 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 from draftwire.cpu import layers
+from draftwire.model.blueprint import Activation
 from draftwire.ops import layers_reference as reference
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -51,33 +54,103 @@ def test_linear_has_the_same_bits_on_any_number_of_threads(kernels):
 
 @DTYPES
 def test_an_embedding_reads_the_rows_of_a_packed_weight(dtype):
-    weight, tokens = torch.randn(70, 13).to(dtype), torch.randperm(70)[None]
-    assert torch.equal(layers.Embedding(layers.Linear(weight))(tokens), weight[tokens].float())
+    weight, tokens = torch.randn(70, 13).to(dtype), torch.randperm(70)
+    assert torch.equal(layers.Linear(weight).rows(tokens.numpy()), weight[tokens].float())
 
 
 @pytest.mark.parametrize("width", [1, 31, 64, 577])
 def test_rms_norm_matches_its_reference_in_any_batch(width):
     weight, x = torch.randn(width), 30 * torch.randn(100, width)
-    norm = layers.RmsNorm(weight, 1e-5)
+    norm = partial(layers.apply, layers.norm(weight, None, 1e-5))
     assert_near(norm(x), reference.rms_norm(x.double(), weight, 1e-5), 1e-6)
     assert_rows_are_independent(norm, x)
 
 
 @pytest.mark.parametrize("width", [1, 31, 64, 577])
-def test_gated_silu_matches_its_reference_in_any_batch(width):
-    x = torch.randn(100, 2 * width) * torch.logspace(-3, 3, 100)[:, None]
-    assert_near(layers.gated_silu(x), reference.gated_silu(x.double()), 1e-6)
-    assert_rows_are_independent(layers.gated_silu, x)
+def test_layer_norm_matches_its_reference_in_any_batch(width):
+    (weight, bias), x = torch.randn(2, width), 30 * torch.randn(100, width) + 20
+    norm = partial(layers.apply, layers.norm(weight, bias, 1e-5))
+    assert_near(norm(x), reference.layer_norm(x.double(), weight, bias, 1e-5), 1e-6)
+    assert_rows_are_independent(norm, x)
 
 
-def test_wrong_shapes_and_indices_are_refused():
+@pytest.mark.parametrize("width", [1, 31, 64, 577])
+@pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
+@pytest.mark.parametrize("activation", Activation, ids=lambda each: each.name)
+def test_an_activation_matches_its_reference_in_any_batch(kernels, activation, gated, width):
+    def activate(x):
+        out = torch.empty(len(x), width)
+        kernels.activate(kernels.Activation[activation.name], x.numpy(), out.numpy())
+        return out
+
+    x = torch.randn(100, (1 + gated) * width) * torch.logspace(-3, 3, 100)[:, None]
+    assert_near(activate(x), reference.activate(x.double(), activation, gated=gated), 1e-6)
+    assert_rows_are_independent(activate, x)
+
+
+@pytest.mark.parametrize("width", [1, 31, 577])
+def test_a_soft_cap_keeps_the_precision_of_small_values_in_any_batch(width):
+    def capped(x):
+        layers.soft_cap(x := x.clone(), 30)
+        return x
+
+    x = torch.randn(100, width) * torch.logspace(-6, 4, 100)[:, None]
+    x[:3, 0] = torch.tensor([torch.inf, -torch.inf, torch.nan])
+    expected = reference.soft_cap(x.double(), 30)
+    torch.testing.assert_close(capped(x).double(), expected, rtol=4e-7, atol=0, equal_nan=True)
+    assert_rows_are_independent(capped, x[3:])
+
+
+def random_mlp(activation=Activation.SILU, *, gated=True):
+    """Ours, and its reference."""
+    up, down = torch.randn((1 + gated) * 29, 37) / 6, torch.randn(37, 29) / 6
+    expected = partial(reference.mlp, up=up, down=down, activation=activation)
+    return layers.mlp(layers.Linear(up), layers.Linear(down), activation), expected
+
+
+@pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
+def test_an_mlp_matches_its_reference(gated):
+    (mlp, expected), x = random_mlp(Activation.GELU_TANH, gated=gated), torch.randn(9, 37)
+    assert_near(layers.apply(mlp, x), expected(x.double()), 1e-5)
+
+
+@pytest.mark.parametrize("top_k", [1, 3, 7])
+@pytest.mark.parametrize("renormalise", [False, True], ids=["of-all", "renormalised"])
+def test_a_mixture_matches_its_reference_in_any_batch(kernels, top_k, renormalise):
+    experts, references = zip(*(random_mlp() for _ in range(7)), strict=True)
+    router, x = torch.randn(7, 37) / 6, torch.randn(100, 37)
+    router[5] = router[2]  # a tie in every row
+    mixture = kernels.Mixture(layers.Linear(router).packed, experts, top_k, renormalise)
+    scores, outputs = (x.double()[:, None] * router).sum(-1), [f(x.double()) for f in references]
+    expected = reference.mixture(scores, outputs, top_k, renormalise=renormalise)
+    assert_near(layers.apply(mixture, x), expected, 1e-5)
+    assert_rows_are_independent(partial(layers.apply, mixture), x)
+
+
+def test_a_row_of_nan_spoils_no_other_row_of_a_mixture(kernels):
+    experts, x = [random_mlp()[0] for _ in range(3)], torch.randn(4, 37)
+    mixture = kernels.Mixture(layers.Linear(torch.randn(3, 37)).packed, experts, 2, True)
+    clean, x[0, 5] = layers.apply(mixture, x), torch.nan
+    out = layers.apply(mixture, x)
+    assert out[0].isnan().all()
+    assert torch.equal(out[1:], clean[1:])
+
+
+def test_wrong_shapes_and_indices_are_refused(kernels):
     linear = layers.Linear(torch.randn(8, 4))
     with pytest.raises(ValueError, match=r"x must be \[rows, inputs\]"):
         linear(torch.randn(2, 5))
     with pytest.raises(ValueError, match="out of range"):
-        layers.Embedding(linear)(torch.tensor([8]))
+        linear.rows(np.array([8]))
     with pytest.raises(ValueError, match="one width"):
-        layers.RmsNorm(torch.ones(3), 1e-5)(torch.randn(2, 4))
+        layers.apply(layers.norm(torch.ones(3), None, 1e-5), torch.randn(2, 4))
+    with pytest.raises(ValueError, match="do not fit each other"):
+        layers.mlp(linear, linear, Activation.SILU)
+    router = layers.Linear(torch.randn(1, 37)).packed
+    with pytest.raises(ValueError, match="score each expert"):
+        kernels.Mixture(router, [], 1, False)
+    with pytest.raises(ValueError, match="top_k must be"):
+        kernels.Mixture(router, [random_mlp()[0]], 2, False)
 
 
 def test_an_output_that_would_need_a_copy_is_refused():

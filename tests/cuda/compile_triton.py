@@ -17,9 +17,10 @@ from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu.host import HostGpu
+from draftwire.batch import Span
 from draftwire.cuda.device import CudaModel
 from draftwire.model.device import Capacity
-from draftwire.model.skeleton import skeleton
+from draftwire.model.skeleton import blueprint_of
 
 # family, dtype, width, heads, KV heads, head size, MLP width
 MODELS = {
@@ -29,6 +30,9 @@ MODELS = {
     "Qwen3-8B-fp16": ("qwen3", torch.float16, 4096, 32, 8, 128, 12288),
     "Qwen2-7B-fp32": ("qwen2", torch.float32, 3584, 28, 4, 128, 18944),
     "SmolLM2-1.7B": ("llama", torch.bfloat16, 2048, 32, 32, 64, 8192),
+    "Gemma-2-9B": ("gemma2", torch.bfloat16, 3584, 16, 8, 256, 14336),
+    "GPT-2": ("gpt2", torch.float32, 768, 12, 12, 64, 3072),
+    "Qwen3-30B-A3B": ("qwen3_moe", torch.bfloat16, 2048, 32, 4, 128, 6144),
 }
 
 
@@ -37,10 +41,20 @@ class Absent(HostGpu):
 
     def capture(self, work):
         work()
+        return work
 
 
-def shapes_only(*modules):
-    return torch.cat([module.weight for module in modules])
+class ShapesOnly:
+    def projection(self, plan, dtype):
+        weight = torch.cat([torch.empty(each.shape, device="meta") for each in plan.weights])
+        return (weight.T if plan.transposed else weight).to(dtype), None
+
+    def norm(self, plan):
+        weight = torch.empty(plan.weight.shape, device="meta")
+        return weight, weight if plan.bias else None
+
+    def is_tied(self, _):
+        return True
 
 
 def compile_model(family, dtype, width, heads, kv_heads, head_dim, mlp):
@@ -53,10 +67,9 @@ def compile_model(family, dtype, width, heads, kv_heads, head_dim, mlp):
         intermediate_size=mlp,
         num_hidden_layers=1,
     )
-    weights = SimpleNamespace(tied=True, weight=shapes_only, bias=lambda *_: None)
-    CudaModel(Absent(""), skeleton(config, "eager"), weights, dtype, 64).allocate(
-        Capacity(64, 64, 1024)
-    )
+    model = CudaModel(Absent(""), blueprint_of(config), ShapesOnly(), dtype, 64)
+    model.allocate(Capacity(64, 64, 1024))
+    model.forward([Span((0,), (0,), 0, (), 1)])
 
 
 def resources(kernel):

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -17,6 +18,11 @@ pytestmark = pytest.mark.host_only
 OPS = ["probabilities", "verify", "move_kv"]
 POINTERS = {torch.int32: {"int", "Settings", "Outcome"}, torch.float32: {"float"}}
 SMALLEST_SHARED_MEMORY = 99 * 1024  # for one block, on sm_86 and sm_89
+TRITON_KERNELS = ["_add_and_norm", "_rotate_and_store", "_attend_stretch", "_merge", "_activate"]
+MORE_KERNELS = {
+    "Gemma-2-9B": ["_add_and_norm", "_soft_cap"],  # the first norm has no output to norm
+    "Qwen3-30B-A3B": ["_route", "_group", "_multiply", "_multiply"],
+}
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
@@ -60,7 +66,8 @@ def test_triton_compiles_each_kernel_once_for_all_buckets_with_no_spills(capabil
     report = json.loads(subprocess.check_output(command, env=compiler))
     assert report
     for model, kernels in report.items():
-        assert len({each["kernel"] for each in kernels}) == len(kernels) == 5, model
+        found = Counter(each["kernel"] for each in kernels)
+        assert found == Counter(TRITON_KERNELS + MORE_KERNELS.get(model, [])), model
         for each in kernels:
             assert each["spilled"] == 0, (model, each)
             assert each["shared"] <= SMALLEST_SHARED_MEMORY, (model, each)

@@ -1,5 +1,7 @@
 """Whole passes and whole answers, through the padded buffers and the graphs."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -11,30 +13,13 @@ from draftwire.pages import PageTable
 from draftwire.settings import Dtype, ModelSettings
 from draftwire.tree import Tree
 from tests.support.lockstep import Lockstep, greedy, model_drafter
-from tests.support.models import stock_greedy, stock_logits
+from tests.support.models import edit_config, stock_greedy, stock_logits, variants
 
 pytestmark = pytest.mark.usefixtures("gpu")
 SMALL = {"device": "cuda", "dtype": Dtype.FLOAT32, "max_batch": 2, "max_context": 128}
 PROMPT = list(range(40, 45))
 TREE = Tree((-1, -1, 1), (5, 6, 7))
-MODELS = {
-    "llama-tied-biases": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
-    "mistral-window-ends-inside-the-tree": {"family": "mistral", "sliding_window": 6},
-    "qwen2-one-windowed-layer": {
-        "family": "qwen2",
-        "use_sliding_window": True,
-        "sliding_window": 3,
-        "max_window_layers": 1,
-    },
-    "qwen3-yarn": {
-        "family": "qwen3",
-        "rope_parameters": {
-            "rope_type": "yarn",
-            "factor": 4.0,
-            "original_max_position_embeddings": 512,
-        },
-    },
-}
+MODELS = variants(window=len(PROMPT) + 1)
 
 
 def assert_logits_are_transformers(name, prompt=PROMPT, **options):
@@ -62,6 +47,12 @@ def test_16_bit_weights_run_as_they_are_stored(zoo, gpu, dtype):
         pytest.skip("Triton's interpreter has no bf16 arithmetic")
     name = zoo.model(dtype=dtype, initializer_range=0.05)
     assert assert_logits_are_transformers(name, dtype=Dtype.AUTO).dtype == dtype
+
+
+def test_weights_keep_their_stored_type_whatever_the_config_says(zoo, tmp_path):
+    folder = shutil.copytree(zoo.model(dtype=torch.float32), tmp_path / "model")
+    edit_config(dtype="float16")(folder)
+    assert assert_logits_are_transformers(str(folder), dtype=Dtype.AUTO).dtype == torch.float32
 
 
 def test_a_batch_beyond_the_largest_graph_takes_several_passes(zoo):

@@ -1,13 +1,16 @@
 """The Triton kernels against their references."""
 
 import random
+from itertools import product
 
 import pytest
 import torch
 
 from draftwire.cuda.attention import attend, tile_rows
 from draftwire.cuda.batch import Packer
-from draftwire.cuda.layers import Norm, add_rms_norm, gated_silu, rotate_and_store
+from draftwire.cuda.experts import Mixture, group, route
+from draftwire.cuda.layers import Norm, activate, add_and_norm, rotate_and_store, soft_cap
+from draftwire.model.blueprint import Activation
 from draftwire.ops import layers_reference as reference
 from draftwire.pages import PAGE_SIZE, PagePool, PageTable
 from draftwire.tree import Tree
@@ -30,24 +33,85 @@ def assert_close(got, expected, dtype):
 @pytest.mark.brief
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str, indirect=True)
 @pytest.mark.parametrize("width", [54, 1100])
-def test_the_norm_and_the_activation_match_their_references(gpu, dtype, width):
+def test_the_norms_match_their_references(gpu, dtype, width):
     torch.manual_seed(0)
-    residual, (delta, weight) = torch.randn(3, width), torch.randn(2, 3, width).to(dtype)
-    on_gpu, norm = residual.to(gpu.device, copy=True), Norm(weight[0].to(gpu.device), 0.1)
-    normed = add_rms_norm(on_gpu, delta.to(gpu.device), norm)
-    assert torch.equal(on_gpu.cpu(), residual + delta)
-    assert_close(normed, reference.rms_norm(residual + delta, weight[0], 0.1), dtype)
-    gate_up = 3 * torch.cat([delta, weight], dim=1)
-    assert_close(gated_silu(gate_up.to(gpu.device)), reference.gated_silu(gate_up.double()), dtype)
+    residual, delta = torch.randn(3, width) + 1, torch.randn(3, width).to(dtype)
+    weight, bias = torch.randn(2, width)
+    rms = Norm(weight.to(gpu.device), 0.1)
+    on_gpu, centred = residual.to(gpu.device, copy=True), rms._replace(bias=bias.to(gpu.device))
+    normed, residual = add_and_norm(on_gpu, delta.to(gpu.device), None, rms), residual + delta
+    assert torch.equal(on_gpu.cpu(), residual)
+    assert_close(normed, reference.rms_norm(residual, weight, 0.1), dtype)
+
+    normed = add_and_norm(on_gpu, delta.to(gpu.device), rms, centred)
+    residual += reference.rms_norm(delta.float(), weight, 0.1)
+    assert_close(on_gpu, residual, torch.float32)
+    assert_close(normed, reference.layer_norm(residual, weight, bias, 0.1), dtype)
+
+
+@pytest.mark.brief
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's exp, on its way to 1/inf
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str, indirect=True)
+@pytest.mark.parametrize("width", [54, 2200])
+def test_the_activations_and_the_cap_match_their_references(gpu, dtype, width):
+    torch.manual_seed(0)
+    x = 3 * torch.randn(2, width).to(dtype)
+    on_gpu = x.to(gpu.device, copy=True)
+    for activation, gated in product(Activation, [False, True]):
+        expected = reference.activate(x.double(), activation, gated=gated)
+        assert_close(activate(on_gpu, activation, gated=gated), expected, dtype)
+    soft_cap(on_gpu, 4)
+    assert_close(on_gpu, reference.soft_cap(x.double(), 4), dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "top_k", "renormalise"),
+    [
+        pytest.param(torch.float32, 1, 2, False, marks=pytest.mark.brief),
+        (torch.float32, 21, 4, False),
+        (torch.float16, 9, 2, True),
+        pytest.param(torch.bfloat16, 70, 3, True, marks=pytest.mark.brief),
+    ],
+    ids=["idle-experts", "several-blocks-of-pairs", "fp16-renormalised", "bf16"],
+    indirect=["dtype"],
+)
+def test_a_mixture_matches_its_reference(gpu, dtype, rows, top_k, renormalise):
+    torch.manual_seed(0)
+    # Scores that every type holds exactly, so that rounding cannot choose another expert.
+    x, router = torch.randint(-1, 2, (rows, 70)), torch.randint(-2, 3, (5, 70)) / 8
+    gate_up, down = torch.randn(5, 2 * 37, 70) / 9, torch.randn(5, 70, 37) / 9
+    x, *weights = (each.to(gpu.device, dtype) for each in (x, router, gate_up, down))
+    out = Mixture(*weights, Activation.SILU, top_k, renormalise)(x)
+    x, router, gate_up, down = (each.cpu().double() for each in (x, *weights))
+    outputs = [reference.mlp(x, *pair, Activation.SILU) for pair in zip(gate_up, down, strict=True)]
+    expected = reference.mixture(x @ router.T, outputs, top_k, renormalise=renormalise)
+    assert_close(out, expected, dtype)
+
+
+def test_grouping_is_a_stable_sort_over_several_blocks(gpu):
+    chosen = torch.tensor(random.Random(0).choices([0, 1, 3], k=1100), dtype=torch.int32)
+    groups, counts = group(chosen.to(gpu.device), 5), chosen.bincount(minlength=5)
+    assert groups.pairs.tolist() == chosen.argsort(stable=True).tolist()
+    ends = counts.cumsum(0)
+    assert groups.bounds.T.tolist() == [(ends - counts).tolist(), ends.tolist()]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on the NaN
+def test_a_row_of_nan_is_routed_to_real_experts_with_shares_of_nan(gpu):
+    chosen, shares = route(torch.full((1, 3), torch.nan, device=gpu.device), 2, renormalise=True)
+    assert chosen.tolist() == [0, 1]
+    assert shares.isnan().all()
 
 
 class Rig:
     """One layer over shuffled pages full of NaN. A token names a query, key and value."""
 
-    def __init__(self, gpu, dtype, heads, kv_heads, dim, *, window=0, normed=False, spare=12):
+    def __init__(
+        self, gpu, dtype, heads, kv_heads, dim, *, window=0, cap=0, normed=False, spare=12
+    ):
         torch.manual_seed(0)
         self.gpu, self.sizes = gpu, [heads, kv_heads, kv_heads]
-        self.options = {"scale": dim**-0.5, "window": window}
+        self.options = {"scale": dim**-0.5, "window": window, "cap": cap}
         self.vectors = torch.randn(1000, sum(self.sizes), dim).to(dtype)
         angles = 6 * torch.rand(1000, dim // 2).repeat(1, 2)
         self.rotary, self.norms = (angles.cos(), angles.sin()), torch.rand(2 * normed, dim) + 0.5
@@ -117,9 +181,10 @@ def sequences(rig, *sizes):
         (torch.float32, (2, 2, 2), {"window": 1}),
         (torch.float32, (5, 1, 150), {"window": 2, "normed": True}),
         (torch.float16, (4, 1, 128), {"window": 19}),
+        (torch.float32, (2, 1, 8), {"cap": 1.5}),
         pytest.param(torch.bfloat16, (32, 8, 128), {"normed": True}, marks=pytest.mark.brief),
     ],
-    ids=["odd-sizes", "window-1", "wide-normed-window-2", "fp16-window-19", "bf16"],
+    ids=["odd-sizes", "window-1", "wide-normed-window-2", "fp16-window-19", "capped", "bf16"],
     indirect=["dtype"],
 )
 def test_each_row_of_a_ragged_batch_attends_to_its_own_path(gpu, dtype, shape, options):

@@ -1,10 +1,13 @@
 """Tiny random models, made on the spot, and what transformers says of them."""
 
+import json
 from functools import cache
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from draftwire.pages import PageTable
 
 END = 256
 TEMPLATE = (
@@ -25,6 +28,32 @@ SHAPE = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
+GEMMA = {"query_pre_attn_scalar": 7, "pad_token_id": None, "tie_word_embeddings": False}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 71}
+# Beyond SHAPE. A head that is tied, and random, mostly repeats the last token.
+FAMILY_SHAPES = {
+    "gemma2": GEMMA,
+    "gemma3_text": GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
+    "gpt2": {"n_inner": 83, "tie_word_embeddings": False},
+    "mixtral": {"num_local_experts": 5},
+    "qwen3_moe": EXPERTS,
+}
+VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 8,
+    "patch_size": 4,
+}
+
+
+def config_of(family, **changes):
+    if family == "gemma3":
+        text = SHAPE | FAMILY_SHAPES["gemma3_text"] | changes
+        options = {"text_config": text, "vision_config": VISION, "mm_tokens_per_image": 4}
+        return AutoConfig.for_model(family, **options)
+    return AutoConfig.for_model(family, **SHAPE | FAMILY_SHAPES.get(family, {}) | changes)
 
 
 def byte_tokenizer(*, reverse=False, template=TEMPLATE):
@@ -36,6 +65,46 @@ def byte_tokenizer(*, reverse=False, template=TEMPLATE):
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<end>", chat_template=template
     )
+
+
+def variants(window):
+    """For each family and option, the arguments of `Zoo.model`. Some windows are `window` long."""
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    return {
+        "llama-tied-biases": {
+            "tie_word_embeddings": True,
+            "attention_bias": True,
+            "mlp_bias": True,
+        },
+        "mistral-window-ends-inside-the-tree": {"family": "mistral", "sliding_window": window},
+        "qwen2-one-windowed-layer": {
+            "family": "qwen2",
+            "use_sliding_window": True,
+            "sliding_window": 3,
+            "max_window_layers": 1,
+        },
+        "qwen3-yarn": {"family": "qwen3", "rope_parameters": yarn},
+        "gemma2-tied-capped-window-ends-inside-the-tree": {
+            "family": "gemma2",
+            "tie_word_embeddings": True,
+            "sliding_window": window,
+            "attn_logit_softcapping": 3.0,
+            "final_logit_softcapping": 2.0,
+        },
+        "gemma3-two-ropes-window-shorter-than-a-branch": {
+            "family": "gemma3_text",
+            "sliding_window": 2,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+            "rope_local_base_freq": 50.0,
+        },
+        "gpt2-tied-scaled-by-layer": {
+            "family": "gpt2",
+            "tie_word_embeddings": True,
+            "scale_attn_by_inverse_layer_idx": True,
+        },
+        "qwen3-moe-one-dense-layer": {"family": "qwen3_moe", "mlp_only_layers": [0]},
+        "mixtral-window-ends-inside-the-tree": {"family": "mixtral", "sliding_window": window},
+    }
 
 
 class Zoo:
@@ -50,23 +119,44 @@ class Zoo:
         key = repr((family, noise, dtype, reverse, changes))
         if key not in self._saved:
             torch.manual_seed(0)
-            model = AutoModelForCausalLM.from_config(
-                AutoConfig.for_model(family, **SHAPE | changes)
-            )
+            model = AutoModelForCausalLM.from_config(config_of(family, **changes))
             for weight in model.parameters():
                 spread = 0.2 if weight.ndim == 1 else 0  # norms and biases start as constants
                 weight.data += spread * torch.randn_like(weight) + noise * torch.randn_like(weight)
-            if not model.config.tie_word_embeddings:  # or else answers soon repeat one token
-                model.get_input_embeddings().weight.data *= 10
+            # Or else answers soon repeat one token. Gemma scales its embedding up itself.
+            if not model.config.tie_word_embeddings and not family.startswith("gemma"):
+                for table in model.modules():
+                    if isinstance(table, torch.nn.Embedding):
+                        table.weight.data *= 10
             self._saved[key] = folder = str(self._folder / f"{family}-{len(self._saved)}")
             model.to(dtype).save_pretrained(folder)
             byte_tokenizer(reverse=reverse).save_pretrained(folder)
         return self._saved[key]
 
 
+def edit_config(**changes):
+    def edit(folder):
+        path = folder / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+    return edit
+
+
+def prefill(runner, tokens, nodes=()):
+    """Our logits after the last token, and after each node."""
+    table = PageTable(runner.pool)
+    table.reserve(len(tokens) + len(nodes))
+    logits = runner.forward([table.extend(tokens, nodes, logit_rows=1 + len(nodes))])
+    table.release()
+    return logits
+
+
 @cache
 def stock(name):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    """All eager: sdpa leaves soft-capping out, and the grouped experts refuse odd widths."""
+    return AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
 
 
 @torch.inference_mode()

@@ -1,5 +1,6 @@
 """The choice of a device, and how two services share one."""
 
+from functools import cache
 from itertools import permutations
 from types import SimpleNamespace
 
@@ -7,13 +8,14 @@ import pytest
 import torch
 
 from benchmarks.gpu.host import HostGpu
-from benchmarks.gpu.models import LLAMA_1B, LLAMA_8B, SIZES
+from benchmarks.gpu.models import LLAMA_1B, LLAMA_8B, llama_config
 from draftwire.cuda import gpu as hardware
 from draftwire.cuda.device import CudaDevice
 from draftwire.errors import StartupError
 from draftwire.model.device import open_device
 from draftwire.model.memory import plan_memory
 from draftwire.model.runner import ModelRunner
+from draftwire.model.skeleton import blueprint_of
 from draftwire.settings import Dtype, ModelSettings
 
 Gpu = HostGpu.__base__  # the real one, even after the stand-in is installed
@@ -52,6 +54,11 @@ def test_a_gpu_that_cannot_be_used_is_refused_with_the_cause(monkeypatch, name, 
         Gpu(name)
 
 
+@cache
+def blueprint(sizes):
+    return blueprint_of(llama_config(sizes, context=131_072))
+
+
 @pytest.mark.parametrize("gigabytes", [24, 40, 80])
 @pytest.mark.parametrize("order", sorted({*map("".join, permutations("TTDD"))}))
 def test_an_8b_target_and_a_1b_draft_share_a_gpu_by_default(gigabytes, order):
@@ -67,9 +74,7 @@ def test_an_8b_target_and_a_1b_draft_share_a_gpu_by_default(gigabytes, order):
             loaded.add(role)
             free -= weight_bytes
             continue
-        sizes = dict(zip(SIZES, shape, strict=False))
-        config = SimpleNamespace(**sizes, vocab_size=128_256, max_position_embeddings=131_072)
-        working = device.working_bytes(config, torch.bfloat16, 64, 1024)
+        working = device.working_bytes(blueprint(shape), torch.bfloat16, 64, 1024)
         pages, context = plan_memory(
             ModelSettings(role),
             model_context=131_072,
@@ -84,7 +89,7 @@ def test_an_8b_target_and_a_1b_draft_share_a_gpu_by_default(gigabytes, order):
 
 
 def test_the_kv_is_sized_from_what_is_free_after_the_weights_have_loaded(zoo, gpu, monkeypatch):
-    monkeypatch.setattr(HostGpu, "free_memory", iter([10**9, 10**7]).__next__)
+    monkeypatch.setattr(HostGpu, "free_memory", iter([10**9, 10**9, 10**7]).__next__)
     runner = ModelRunner(
         ModelSettings(zoo.target, device="cuda", max_batch=8, prefill_chunk=8, dtype=Dtype.FLOAT32)
     )

@@ -1,17 +1,14 @@
-import json
 import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from draftwire.errors import StartupError
 from draftwire.model.memory import plan_memory
 from draftwire.model.runner import ModelRunner
-from draftwire.pages import PageTable
 from draftwire.settings import Dtype, ModelSettings
 from draftwire.tree import Tree
-from tests.support.models import stock, stock_logits
+from tests.support.models import prefill, stock, stock_logits, variants
 
 PROMPT = list(range(40, 77))
 TREE = Tree((-1, -1, 1, 1, 3, 4, 0), (5, 6, 7, 8, 9, 10, 11))
@@ -23,32 +20,34 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
-MODELS = {
+MODELS = variants(window=len(PROMPT) + 2) | {
     "llama": {},
-    "llama-tied": {"tie_word_embeddings": True},
-    "llama-biases": {"attention_bias": True, "mlp_bias": True},
     "llama-fp16": {"dtype": torch.float16},
     "llama-fp32": {"dtype": torch.float32},
     "llama3-rope": {"rope_parameters": LLAMA3_ROPE},
     "llama-linear-rope": {"rope_parameters": {"rope_type": "linear", "factor": 2.0}},
-    "mistral-window-ends-inside-the-tree": {"family": "mistral", "sliding_window": 39},
-    "qwen2-one-windowed-layer": {
-        "family": "qwen2",
+    "gemma2-uncapped-biases": {
+        "family": "gemma2",
+        "attention_bias": True,
+        "attn_logit_softcapping": None,
+        "final_logit_softcapping": None,
+    },
+    "gemma3-capped-logits": {"family": "gemma3_text", "final_logit_softcapping": 2.0},
+    "gemma3-multimodal": {"family": "gemma3", "sliding_window": len(PROMPT) + 2},
+    "gpt2-unscaled-exact-gelu": {
+        "family": "gpt2",
+        "scale_attn_weights": False,
+        "reorder_and_upcast_attn": True,
+        "activation_function": "gelu",
+    },
+    "qwen3-moe-renormalised-windowed-every-other-layer": {
+        "family": "qwen3_moe",
+        "norm_topk_prob": True,
+        "decoder_sparse_step": 2,
         "use_sliding_window": True,
         "sliding_window": 3,
-        "max_window_layers": 1,
     },
-    "qwen3-yarn": {"family": "qwen3", "rope_parameters": YARN},
 }
-
-
-def prefill(runner, tokens, nodes=()):
-    table = PageTable(runner.pool)
-    table.reserve(len(tokens) + len(nodes))
-    logits = runner.forward([table.extend(tokens, nodes, logit_rows=1 + len(nodes))])
-    table.release()
-    return logits
 
 
 @pytest.mark.usefixtures("kernels")
@@ -85,48 +84,6 @@ def test_weights_are_rounded_only_when_asked(zoo):
     assert torch.equal(rounded, stored)
     assert torch.equal(widened, stored)
     assert not torch.equal(kept, stored)
-
-
-def edit_config(**changes):
-    def edit(folder):
-        path = folder / "config.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-    return edit
-
-
-def edit_weights(changes):
-    def edit(folder):
-        tensors = load_file(folder / "model.safetensors") | changes
-        kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
-        save_file(kept, folder / "model.safetensors")
-
-    return edit
-
-
-DAMAGE = {
-    "no such folder": shutil.rmtree,
-    "no config.json": lambda folder: (folder / "config.json").unlink(),
-    "no tokenizer": lambda folder: (folder / "tokenizer.json").unlink(),
-    "no safetensors weights": lambda folder: (folder / "model.safetensors").unlink(),
-    "deserializing header": lambda folder: (folder / "model.safetensors").write_text("cut short"),
-    "its type is gemma2": edit_config(model_type="gemma2"),
-    "quantised": edit_config(quantization_config={"quant_method": "gptq"}),
-    "its activation is gelu": edit_config(hidden_act="gelu"),
-    "dynamic RoPE": edit_config(rope_parameters={"rope_type": "dynamic", "factor": 2.0}),
-    "but its config says": edit_config(intermediate_size=84),
-    "lacks the tensor model.norm.weight": edit_weights({"model.norm.weight": None}),
-    "stored as torch.int8": edit_weights({"model.norm.weight": torch.ones(54, dtype=torch.int8)}),
-    "tensor extra has no place": edit_weights({"extra": torch.ones(1)}),
-}
-
-
-@pytest.mark.parametrize("cause", DAMAGE)
-def test_a_model_that_cannot_run_exactly_is_refused_in_one_line(zoo, tmp_path, cause):
-    folder = shutil.copytree(zoo.target, tmp_path / "model")
-    DAMAGE[cause](folder)
-    with pytest.raises(StartupError, match=f"^cannot load {folder}: [^\n]*{cause}[^\n]*$"):
-        ModelRunner(ModelSettings(str(folder)))
 
 
 def plan(available, **options):

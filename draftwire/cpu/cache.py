@@ -1,0 +1,26 @@
+"""Paged KV, as the CPU's attention reads it."""
+
+from collections.abc import Sequence
+
+import torch
+
+from draftwire.model.blueprint import KvShape
+from draftwire.pages import PAGE_SIZE, Move
+
+
+class KvCache:
+    """Every layer's keys and values, in fp32. A page takes memory when it is first written."""
+
+    def __init__(self, shape: KvShape, pages: int) -> None:
+        layers, kv_heads, head_dim = shape.layers, shape.kv_heads, shape.head_dim
+        self.keys = torch.empty(layers, pages, kv_heads, head_dim, PAGE_SIZE, dtype=torch.float32)
+        self.values = self.keys.new_empty(layers, pages, kv_heads, PAGE_SIZE, head_dim)
+        self.layers = list(zip(self.keys.numpy(), self.values.numpy(), strict=True))
+
+    def move(self, moves: Sequence[Move]) -> None:
+        """Copies slots in all layers. Every source is read before any slot is written."""
+        if moves:
+            addresses = torch.tensor(moves).T
+            (page, to_page), (slot, to_slot) = addresses // PAGE_SIZE, addresses % PAGE_SIZE
+            self.keys[:, to_page, :, :, to_slot] = self.keys[:, page, :, :, slot]
+            self.values[:, to_page, :, to_slot] = self.values[:, page, :, slot]

@@ -1,0 +1,85 @@
+"""The pass of every model family, in one call into C++ for each layer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftwire.batch import Span
+from draftwire.cpu import layers, native
+from draftwire.cpu.cache import KvCache
+from draftwire.cpu.layout import Layout
+from draftwire.model.blueprint import Blueprint, Layer, Mixture, Mlp, Norm, Projection
+from draftwire.model.weights import Weights
+
+
+class Decoder:
+    def __init__(
+        self, blueprint: Blueprint, weights: Weights, dtype: torch.dtype, context: int
+    ) -> None:
+        self._plan, self._weights, self._dtype = blueprint, weights, dtype
+        self._embedding = self._linear(blueprint.embedding)
+        self._head = self._embedding if weights.is_tied(blueprint) else self._linear(blueprint.head)
+        learned = blueprint.position_embedding
+        self._position_embedding = self._linear(learned) if learned else None
+        self._layers = [self._layer(each) for each in blueprint.layers]
+        self._final_norm = self._norm(blueprint.final_norm)
+        tables = blueprint.rotary(context).items()
+        self._rotary = {key: (cos.numpy(), sin.numpy()) for key, (cos, sin) in tables}
+
+    def run(self, spans: Sequence[Span], cache: KvCache) -> Tensor:
+        """Returns [sum of the spans' logit_rows, vocab]."""
+        layout = Layout.of(spans)
+        at, packed = layout.positions, layout.packed()
+        hidden = layers.as_rows(self._embed([token for span in spans for token in span.tokens], at))
+        rotary: dict[str | None, Any] = {
+            key: (cos[at], sin[at]) for key, (cos, sin) in self._rotary.items()
+        }
+        for plan, layer, kv in zip(self._plan.layers, self._layers, cache.layers, strict=True):
+            layer.apply(hidden, rotary.get(plan.attention.rope), packed, *kv)
+
+        starts = zip(spans, layout.row_starts.tolist(), strict=False)
+        rows = [start + row for span, start in starts for row in span.rows_with_logits]
+        logits = self._head(layers.apply(self._final_norm, torch.from_numpy(hidden[rows])))
+        if self._plan.logit_cap:
+            layers.soft_cap(logits, self._plan.logit_cap)
+        return logits
+
+    def _embed(self, tokens: list[int], positions: layers.Indices) -> Tensor:
+        hidden = self._embedding.rows(np.array(tokens)).mul_(self._plan.embedding_scale)
+        if self._position_embedding:
+            hidden += self._position_embedding.rows(positions)
+        return hidden
+
+    def _layer(self, plan: Layer) -> Any:
+        attention, mlp = plan.attention, plan.mlp
+        query_norm, key_norm = attention.head_norms or (None, None)
+        return native.kernels.DecoderLayer(
+            attention_norm=self._norm(plan.attention_norm),
+            qkv=self._linear(attention.qkv).packed,
+            query_norm=self._norm(query_norm),
+            key_norm=self._norm(key_norm),
+            shape=native.kernels.AttentionShape(
+                self._plan.heads, attention.scale, attention.window, attention.cap
+            ),
+            output=self._linear(attention.output).packed,
+            attention_out_norm=self._norm(plan.attention_out_norm),
+            mlp_norm=self._norm(plan.mlp_norm),
+            mlp=self._mixture(mlp) if isinstance(mlp, Mixture) else self._mlp(mlp),
+            mlp_out_norm=self._norm(plan.mlp_out_norm),
+        )
+
+    def _mixture(self, plan: Mixture) -> Any:
+        router, experts = self._linear(plan.router), [self._mlp(each) for each in plan.experts]
+        return native.kernels.Mixture(router.packed, experts, plan.top_k, plan.renormalise)
+
+    def _mlp(self, plan: Mlp) -> Any:
+        return layers.mlp(self._linear(plan.up), self._linear(plan.down), plan.activation)
+
+    def _linear(self, plan: Projection) -> layers.Linear:
+        return layers.Linear(*self._weights.projection(plan, self._dtype))
+
+    def _norm(self, plan: Norm | None) -> Any:
+        return layers.norm(*self._weights.norm(plan), plan.epsilon) if plan else None

@@ -1,0 +1,99 @@
+// Python bindings of attention, and of the whole decoder layer.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+
+#include "bindings.h"
+#include "decoder_layer.h"
+
+namespace draftwire {
+namespace {
+
+using namespace nb::literals;
+using Input = Array<const float, 2>;
+using Output = Array<float, 2>;
+using KvPages = Array<float, 4>;
+using MaybeNorm = std::optional<Norm>;
+
+void make_layout(Layout* self, const Array<const int, 1>& row_starts,
+                 const Array<const int, 2>& page_tables, const Array<const int, 1>& positions,
+                 const Array<const int, 2>& tails) {
+  Layout layout{copy_of(row_starts), copy_of(page_tables),      copy_of(positions),
+                copy_of(tails),      int(page_tables.shape(1)), int(tails.shape(1))};
+  layout.validate();
+  new (self) Layout(std::move(layout));
+}
+
+Pages checked_pages(const KvPages& keys, const KvPages& values, const Layout& layout,
+                    const AttentionShape& shape, size_t qkv_width, size_t out_width) {
+  const size_t pages = keys.shape(0), kv_heads = keys.shape(1), head_dim = keys.shape(2);
+  require(keys.shape(3) == kPageSize && has_shape(values, {pages, kv_heads, kPageSize, head_dim}),
+          "keys and values must be [pages, kv_heads, head_dim, 16] and [pages, kv_heads, 16, "
+          "head_dim]");
+  require(size_t(layout.pages_needed) <= pages, "a page number is beyond the cache");
+  require(keys.size() > 0 && shape.heads > 0 && shape.heads % kv_heads == 0,
+          "heads must be a multiple of kv_heads");
+  require(shape.scale > 0 && shape.window >= 0 && shape.cap >= 0,
+          "the scale must be positive, and the window and the cap not negative");
+  require(
+      qkv_width == (shape.heads + 2 * kv_heads) * head_dim && out_width == shape.heads * head_dim,
+      "the rows' widths do not fit the heads");
+  return {keys.data(), values.data(), int(kv_heads), int(head_dim)};
+}
+
+void apply_attention(const Input& qkv, const Layout& layout, const KvPages& keys,
+                     const KvPages& values, const AttentionShape& shape, const Output& out) {
+  require(int(qkv.shape(0)) == layout.rows() && out.shape(0) == qkv.shape(0),
+          "the rows do not fit the layout");
+  const Pages pages = checked_pages(keys, values, layout, shape, qkv.shape(1), out.shape(1));
+  attend(qkv.data(), layout, pages, shape, out.data());
+}
+
+bool fits(const MaybeNorm& norm, int width) { return !norm || norm->width() == width; }
+
+void make_layer(DecoderLayer* self, const Norm& attention_norm, const Linear& qkv,
+                const MaybeNorm& query_norm, const MaybeNorm& key_norm, const AttentionShape& shape,
+                const Linear& output, const MaybeNorm& attention_out_norm, const Norm& mlp_norm,
+                std::shared_ptr<FeedForward> mlp, const MaybeNorm& mlp_out_norm) {
+  const int width = qkv.inputs;
+  require(attention_norm.width() == width && output.outputs == width && mlp_norm.width() == width &&
+              mlp->width() == width && fits(attention_out_norm, width) && fits(mlp_out_norm, width),
+          "the parts of the layer differ in width");
+  new (self) DecoderLayer{attention_norm,     qkv,      query_norm,     key_norm,    shape, output,
+                          attention_out_norm, mlp_norm, std::move(mlp), mlp_out_norm};
+}
+
+void apply_layer(const DecoderLayer& layer, const Output& hidden,
+                 const std::optional<std::pair<Input, Input>>& rotary, const Layout& layout,
+                 const KvPages& keys, const KvPages& values) {
+  const Pages pages =
+      checked_pages(keys, values, layout, layer.shape, layer.qkv.outputs, layer.output.inputs);
+  const size_t rows = layout.rows(), head_dim = pages.head_dim;
+  require(has_shape(hidden, {rows, size_t(layer.qkv.inputs)}), "hidden must be [rows, width]");
+  require(fits(layer.query_norm, head_dim) && fits(layer.key_norm, head_dim),
+          "a head's norm must be as wide as the head");
+  if (!rotary) return layer.apply(hidden.data(), nullptr, nullptr, layout, pages);
+  const auto& [cos, sin] = *rotary;
+  require(has_shape(cos, {rows, head_dim}) && has_shape(sin, {rows, head_dim}),
+          "cos and sin must be [rows, head_dim]");
+  layer.apply(hidden.data(), cos.data(), sin.data(), layout, pages);
+}
+
+}  // namespace
+
+void bind_decoder(nb::module_& module) {
+  const auto keys = "keys"_a.noconvert(), values = "values"_a.noconvert();
+  nb::class_<Layout>(module, "Layout").def("__init__", make_layout);
+  nb::class_<AttentionShape>(module, "AttentionShape")
+      .def(nb::init<int, float, int, float>(), "heads"_a, "scale"_a, "window"_a, "cap"_a);
+  nb::class_<DecoderLayer>(module, "DecoderLayer")
+      .def("__init__", make_layer, "attention_norm"_a, "qkv"_a, "query_norm"_a.none(),
+           "key_norm"_a.none(), "shape"_a, "output"_a, "attention_out_norm"_a.none(), "mlp_norm"_a,
+           "mlp"_a, "mlp_out_norm"_a.none())
+      .def("apply", apply_layer, "hidden"_a.noconvert(), "rotary"_a.none(), "layout"_a, keys,
+           values, WithoutGil());
+  module.def("attend", apply_attention, "qkv"_a, "layout"_a, keys, values, "shape"_a,
+             "out"_a.noconvert(), WithoutGil());
+}
+
+}  // namespace draftwire

@@ -1,0 +1,135 @@
+"""Checkpoints load as they are published, or are refused with the reason."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from draftwire.errors import StartupError
+from draftwire.model.checkpoint import Checkpoint
+from draftwire.model.runner import ModelRunner
+from draftwire.settings import ModelSettings
+from tests.support.models import edit_config, prefill, stock_logits
+
+PROMPT = list(range(40, 60))
+
+
+def edit_weights(changes=None, rename=lambda name: name):
+    def edit(folder):
+        stored = load_file(folder / "model.safetensors")
+        tensors = {rename(name): tensor for name, tensor in stored.items()} | (changes or {})
+        kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
+        save_file(kept, folder / "model.safetensors")
+
+    return edit
+
+
+def edited(name, tmp_path, edit):
+    edit(folder := shutil.copytree(name, tmp_path / "model"))
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("gpt2", "transformer.h.1.attn.c_attn.bias"),
+        ("gemma3", "language_model.model.layers.1.mlp.up_proj.weight"),
+        ("gemma3", "multi_modal_projector.mm_input_projection_weight"),
+        ("qwen3_moe", "model.layers.1.mlp.experts.4.up_proj.weight"),
+        ("mixtral", "model.layers.1.block_sparse_moe.experts.4.w3.weight"),
+    ],
+)
+def test_the_tiny_models_name_their_tensors_as_published_ones_do(zoo, family, name):
+    assert name in load_file(f"{zoo.model(family)}/model.safetensors")
+
+
+MASKS = {"h.0.attn.bias": torch.ones(1, 1, 4, 4).bool(), "h.0.attn.masked_bias": torch.ones(())}
+OTHER_NAMES = {
+    "gpt2": edit_weights(MASKS, lambda name: name.removeprefix("transformer.")),
+    "gemma3": edit_weights(
+        rename=lambda name: "model." + name.replace("language_model.model", "language_model")
+    ),
+}
+
+
+@pytest.mark.parametrize("family", OTHER_NAMES)
+def test_a_familys_other_tensor_names_load_too(zoo, tmp_path, family):
+    names = zoo.model(family), edited(zoo.model(family), tmp_path, OTHER_NAMES[family])
+    assert torch.equal(*(prefill(ModelRunner(ModelSettings(name)), PROMPT) for name in names))
+
+
+def test_a_multimodal_model_with_no_generation_config_ends_on_its_own_tokens(zoo, tmp_path):
+    name = edited(zoo.model("gemma3"), tmp_path, edit_config(eos_token_id=[1, 106]))
+    (tmp_path / "model/generation_config.json").unlink()
+    assert Checkpoint(name).eos_tokens == {1, 106}
+
+
+FINE = torch.linspace(0.5, 1.5, 54)  # bf16 cannot hold these
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+PRECISIONS = {
+    "fp32-called-bf16": ({"dtype": FP32}, edit_config(dtype="bfloat16"), FP32),
+    "fp16-called-bf16": ({"dtype": FP16}, edit_config(dtype="bfloat16"), FP32),
+    "bf16-called-fp32": ({}, edit_config(dtype="float32"), BF16),
+    "one-fp32-norm": ({}, edit_weights({"model.norm.weight": FINE}), BF16),
+    "one-fp32-matrix": ({}, edit_weights({"lm_head.weight": FINE.repeat(259, 1)}), FP32),
+}
+
+
+@pytest.mark.parametrize("case", PRECISIONS)
+def test_precision_follows_the_tensors_and_not_the_config(zoo, tmp_path, case):
+    options, edit, held = PRECISIONS[case]
+    runner = ModelRunner(ModelSettings(name := edited(zoo.model(**options), tmp_path, edit)))
+    assert runner.dtype == held
+    expected = stock_logits(name, PROMPT)[-1:]
+    torch.testing.assert_close(prefill(runner, PROMPT), expected, rtol=1e-4, atol=1e-4)
+
+
+DYNAMIC = {"rope_type": "dynamic", "factor": 2.0}
+DAMAGE = {
+    "no such folder": shutil.rmtree,
+    "no config.json": lambda folder: (folder / "config.json").unlink(),
+    "no tokenizer": lambda folder: (folder / "tokenizer.json").unlink(),
+    "no safetensors weights": lambda folder: (folder / "model.safetensors").unlink(),
+    "deserializing header": lambda folder: (folder / "model.safetensors").write_text("cut short"),
+    "its type is granite": edit_config(model_type="granite"),
+    "quantised": edit_config(quantization_config={"quant_method": "gptq"}),
+    "its activation is relu": edit_config(hidden_act="relu"),
+    "is_causal is false": edit_config(is_causal=False),
+    "dynamic RoPE": edit_config(rope_parameters=DYNAMIC),
+    "only a part of each head": edit_config(
+        rope_parameters={"rope_type": "linear", "factor": 2.0, "partial_rotary_factor": 0.5}
+    ),
+    "but its config says": edit_config(intermediate_size=84),
+    "lacks the tensor model.norm.weight": edit_weights({"model.norm.weight": None}),
+    "stored as I8": edit_weights({"model.norm.weight": torch.ones(54, dtype=torch.int8)}),
+    "stored as F8_E4M3": edit_weights({"model.norm.weight": FINE.to(torch.float8_e4m3fn)}),
+    "tensor extra has no place": edit_weights({"extra": torch.ones(1)}),
+}
+REFUSALS = [("llama", *each) for each in DAMAGE.items()] + [
+    ("gemma2", "use_bidirectional_attention", edit_config(use_bidirectional_attention=True)),
+    ("gemma2", "its activation is relu", edit_config(hidden_activation="relu")),
+    ("gemma2", "has no sliding_window", edit_config(sliding_window=None)),
+    ("gemma2", "has linear_attention", edit_config(layer_types=["linear_attention"] * 2)),
+    ("gemma2", "final_logit_softcapping is 0", edit_config(final_logit_softcapping=0.0)),
+    ("gemma3_text", "use_bidirectional_attention", edit_config(use_bidirectional_attention=True)),
+    ("gemma3_text", "sets attn_logit_softcapping", edit_config(attn_logit_softcapping=50.0)),
+    ("gemma3_text", "dynamic RoPE", edit_config(rope_parameters={"full_attention": DYNAMIC})),
+    ("gemma3", "quantised", edit_config(quantization_config={"quant_method": "awq"})),
+    ("gemma3", "sets final_logit_soft", edit_config(text_config={"final_logit_softcapping": 9.0})),
+    ("gpt2", "add_cross_attention", edit_config(add_cross_attention=True)),
+    ("gpt2", "its activation is relu", edit_config(activation_function="relu")),
+    ("gpt2", "transformer.ln_f.bias twice", edit_weights({"ln_f.bias": FINE})),
+    ("qwen3_moe", "num_experts_per_tok is 6, with 5", edit_config(num_experts_per_tok=6)),
+]
+
+
+@pytest.mark.parametrize(
+    ("family", "cause", "edit"),
+    REFUSALS,
+    ids=[f"{family}: {cause}" for family, cause, _ in REFUSALS],
+)
+def test_a_model_that_cannot_run_exactly_is_refused_in_one_line(zoo, tmp_path, family, cause, edit):
+    name = edited(zoo.model(family), tmp_path, edit)
+    with pytest.raises(StartupError, match=f"^cannot load {name}: [^\n]*{cause}[^\n]*$"):
+        ModelRunner(ModelSettings(name))
