@@ -72,7 +72,9 @@ def generate(
 def shortfall(name: str, answers: list[Answer], device: torch.device) -> float:
     """How far the answers' tokens fall below transformers' best at worst, in tolerances."""
     factory: Any = AutoModelForCausalLM
-    model, worst = factory.from_pretrained(name, dtype="auto").to(device), []
+    # Only eager attention applies Gemma 2's soft cap.
+    model = factory.from_pretrained(name, dtype="auto", attn_implementation="eager").to(device)
+    worst = []
     for sequence, prompt_length in answers:
         tokens = torch.tensor([sequence], device=device)
         logits = model(tokens[:, :-1]).logits[0, prompt_length - 1 :].float()

@@ -36,8 +36,9 @@ def measure(gpu: Gpu, settings: ModelSettings, context: int, repeats: int) -> It
         return run
 
     # A step reads one row of an embedding table that is not also the head, and all else whole.
+    # That overstates what a mixture of experts reads.
     model = skeleton(runner.checkpoint.config, "eager")
-    unread = 0 if model.config.tie_word_embeddings else model.model.embed_tokens.weight.numel()
+    unread = 0 if model.config.tie_word_embeddings else model.get_input_embeddings().weight.numel()
     weight_bytes = (model.num_parameters() - unread) * runner.dtype.itemsize
     sample = torch.rand(min(weight_bytes, 2**31) // 4, device=gpu.device)
     reading, plain, verifying = microseconds(gpu, repeats, sample.sum, step(Tree()), step(TREE))

@@ -33,7 +33,10 @@ class Model(ABC):
 
     @abstractmethod
     def forward(self, spans: Sequence[Span]) -> Tensor:
-        """Returns [sum of the spans' logit_rows, vocab], which the device may still be writing."""
+        """Returns [sum of the spans' logit_rows, vocab], which the device may still be writing.
+
+        A span may attend to pages that an earlier span of the same call fills.
+        """
 
     @abstractmethod
     def move(self, paths: Sequence[Sequence[Move]]) -> None:
