@@ -70,9 +70,7 @@ class Session:
                     known.step, known.budget, known.tree = step, node_budget, Tree()
                 case Close(sequence_id) if known:
                     del self.sequences[sequence_id]
-                    if grammar := self.compiling.pop(sequence_id, None):
-                        grammar.cancel()
-                    else:
+                    if not self.compiling.pop(sequence_id, None):
                         self._drafter.close(known)
 
     def close(self) -> None:

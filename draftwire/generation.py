@@ -44,9 +44,10 @@ class Request:
     cache_salt: str = field(default="", repr=False)
 
     def __post_init__(self) -> None:
-        stops = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+        stops = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
         object.__setattr__(self, "stop", stops)
-        object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
+        object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))
+        require("guide", type(self.guide).__name__, isinstance(self.guide, Guide | None), "a Guide")
         for name, value, low, high in (
             ("max_tokens", self.max_tokens, 1, 2**31 - 1),
             ("min_tokens", self.min_tokens, 0, self.max_tokens or 2**31 - 1),

@@ -19,7 +19,7 @@ class Guide:
     def __post_init__(self) -> None:
         if isinstance(self.choice, str):
             raise RequestError("a guide's choice is a list of strings")
-        object.__setattr__(self, "choice", tuple(self.choice))
+        object.__setattr__(self, "choice", tuple(self.choice or ()))
         if (self.json_schema is not None) + (self.regex is not None) + bool(self.choice) != 1:
             raise RequestError("a guide needs exactly one of json_schema, regex and choice")
         if not isinstance(self.json_schema, str | None):

@@ -34,7 +34,7 @@ class Sampling:
             ("frequency_penalty", -2 <= self.frequency_penalty <= 2, "from -2 to 2"),
         ):
             require(name, getattr(self, name), valid, expected)
-        object.__setattr__(self, "logit_bias", dict(self.logit_bias))
+        object.__setattr__(self, "logit_bias", dict(self.logit_bias or {}))
         for token, bias in self.logit_bias.items():
             require(f"logit_bias for token {token}", bias, -100 <= bias <= 100, "from -100 to 100")
 

@@ -56,7 +56,7 @@ class Engine:
             shaper=Shaper(rules, tokens, len(prompt), grammar),
             key=self._random.getrandbits(64),
             table=PageTable(self.target.pool, request.cache_salt),
-            text=TextStream(self.target.checkpoint.tokenizer, prompt),
+            text=TextStream(self.target.checkpoint.tokenizer, prompt, verbatim=bool(grammar)),
             stops=StopFinder(request.stop),
             emit=emit,
             usage=Usage(prompt_tokens=len(prompt)),

@@ -23,7 +23,8 @@ class TextStream:
     text independent of how steps happened to group them.
     """
 
-    def __init__(self, tokenizer: Any, prompt: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Any, prompt: Sequence[int], *, verbatim: bool = False) -> None:
+        """Some tokenizers drop a first space where no text precedes it, unless `verbatim`."""
         self._tokenizer = tokenizer
         self._shown: list[int] = []
         self._held: list[int] = []
@@ -32,6 +33,8 @@ class TextStream:
             if UNFINISHED not in self._decode(prompt[start:]):
                 self._shown = list(prompt[start:])
                 break
+        if verbatim and not self._decode(self._shown):
+            self._shown = tokenizer.encode("a", add_special_tokens=False)
 
     def push(self, token: int) -> str:
         self._held.append(token)
@@ -54,7 +57,10 @@ class TextStream:
         return self._after(self._shown, self._held)
 
     def _after(self, context: list[int], tokens: list[int]) -> str:
-        return self._decode(context + tokens)[len(self._decode(context)) :]
+        before, whole = self._decode(context), self._decode(context + tokens)
+        # With byte fallback, one stray byte spoils the whole characters before it.
+        is_spoiled = not (whole.startswith(before) or UNFINISHED in before)
+        return self._decode(tokens) if is_spoiled else whole[len(before) :]
 
     def _decode(self, tokens: Sequence[int]) -> str:
         return _decode(self._tokenizer, tokens, skip_special_tokens=True)

@@ -63,7 +63,8 @@ class Verifier:
         self, request: Request, first: int, send: Callable[[News], object]
     ) -> list[Sequence]:
         guide = request.guide
-        grammar = await asyncio.wrap_future(self._grammars.compile(guide)) if guide else None
+        compiled = asyncio.wrap_future(self._grammars.compile(guide)) if guide else None
+        grammar = await asyncio.shield(compiled) if compiled else None
 
         def emit(index: int, step: Progress | RequestError) -> None:
             send((first + index, step))

@@ -14,7 +14,8 @@ class GrammarState:
         self._matcher, self._vocabulary = matcher, vocabulary
         self._bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         # Why nothing can follow: the path broke the grammar, or met one of llguidance's limits.
-        self.failure = matcher.get_error().removesuffix("<non-verbose/>")
+        failure = matcher.get_error().removesuffix("<non-verbose/>")
+        self.failure = failure.replace("NoExtensionBias", "no text fits it")
         self.is_complete = not self.failure and matcher.is_accepting()
 
     def after(self, tokens: Iterable[int]) -> "GrammarState":

@@ -1,4 +1,6 @@
 import json
+import threading
+from concurrent.futures import wait
 
 import pytest
 from tokenizers import Tokenizer, models
@@ -34,6 +36,25 @@ def test_a_choice_is_taken_literally(text):
     assert not accepts(guide, text + "b")
 
 
+def test_thousands_of_choices_or_optional_properties_can_be_followed():
+    words = [f"w{number * 7919 % 100_003}" for number in range(3000)]
+    assert accepts(Guide(choice=words), words[-1])
+    schema = {"type": "object", "properties": {word: {"const": 1} for word in words[:1000]}}
+    assert accepts(Guide(json_schema=schema), json.dumps({words[5]: 1, words[900]: 1}))
+
+
+def test_equal_guides_compile_once_and_a_known_one_waits_for_no_other(monkeypatch):
+    known, go = GRAMMARS.compile(Guide(regex="known")).result(), threading.Event()
+    monkeypatch.setattr(compiler, "_trial", lambda _: go.wait(60) and "")
+    slow = [GRAMMARS.compile(Guide(regex=f"slow{number // 2}")) for number in range(80)]
+    try:
+        assert GRAMMARS.compile(Guide(regex="known")).result(timeout=0) is known
+        assert len(set(slow)) == 40
+    finally:
+        go.set()
+        wait(slow)
+
+
 def test_a_schema_may_be_a_dict_or_text_and_keeps_the_order_of_its_properties():
     schema = {"type": "object", "properties": {"z": {"const": 1}, "a": {"const": 2}}}
     for given in (schema, json.dumps(schema, indent=1).replace("\n", "\r\n")):
@@ -53,7 +74,8 @@ BAD_GUIDES = {
     "does not exist": Guide(json_schema={"$ref": "#/missing"}),
     "nests too deeply": Guide(json_schema=chain_of_references(5000)),
     "unclosed group": Guide(regex="("),
-    "NoExtension": Guide(regex=r"[^\s\S]"),
+    "2..53 would be rounded": Guide(json_schema={"const": 1234567890123456789}),
+    "no text fits it": Guide(regex=r"[^\s\S]"),
     "invalid regex": Guide(regex="(" * 50_000),
 }
 

@@ -45,6 +45,12 @@ def test_every_setting_survives_the_wire(guide):
     assert decode_request(encode_request(request)) == request
 
 
+def test_none_means_unset_and_a_guide_must_be_one():
+    assert Request("a", stop=None, sampling=Sampling(logit_bias=None)) == Request("a")
+    with pytest.raises(RequestError, match="guide must be a Guide, not dict"):
+        Request("a", guide={"regex": "a"})
+
+
 def test_generate_refuses_to_drop_samples():
     with Client("127.0.0.1:0") as client, pytest.raises(RequestError, match="generate_all"):
         client.generate(Request("a", samples=2))

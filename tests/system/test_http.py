@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import threading
 
 import aiohttp
@@ -54,8 +55,8 @@ async def served(zoo, monkeypatch):
         yield Served(name, ports, client, grpc_client, runners)
 
 
-async def fetch(method, url, data=None):
-    async with aiohttp.request(method, url, data=data) as response:
+async def fetch(method, url, data=None, headers=None):
+    async with aiohttp.request(method, url, data=data, headers=headers) as response:
         return response.status, await response.json()
 
 
@@ -145,6 +146,16 @@ async def test_the_salt_reaches_the_cache_and_inert_fields_are_accepted(served):
     assert [each.usage.prompt_tokens_details.cached_tokens for each in replies] == [0, 0, 32]
 
 
+async def test_values_that_clients_send_for_nothing_special_are_accepted(served):
+    turns = [*HI, {"role": "assistant", "content": None}, *HI]
+    greedy = await served.chat(turns, temperature=0)
+    narrow = await served.chat(turns, top_p=0, stop="", functions=[], function_call="none")
+    assert narrow.choices == greedy.choices
+    more = {"min_tokens": 20, "ignore_eos": True}
+    reply = await served.complete("a", n=2, best_of=2, logprobs=False, stop=[""], extra_body=more)
+    assert (reply.usage.completion_tokens, reply.choices[0].logprobs) == (40, None)
+
+
 def schema(definition):
     return {"type": "json_schema", "json_schema": {"name": "n", "schema": definition}}
 
@@ -164,7 +175,7 @@ BAD_CHATS = [
     ("temperature: Input should be a valid number", {"temperature": "hot"}),
     ("max_tokens must be", {"max_tokens": 0}),
     ("n: Input should be", {"n": 129}),
-    ("stop: Input should be", {"stop": 5}),
+    ("stop: it must be", {"stop": 5}),
     ("top_logprobs: it needs", {"top_logprobs": 2}),
     ("logit_bias.x", {"logit_bias": {"x": 1}}),
     (f"token id {10**30} in logit_bias", {"logit_bias": {str(10**30): 1}}),
@@ -180,7 +191,7 @@ BAD_COMPLETIONS = [
     ("logprobs must be", "a", {"logprobs": 21}),
     ("the prompt is empty", [], {}),
     ("the prompt is empty", ["a", ""], {}),
-    ("prompt: Input should be", [1, "a"], {}),
+    ("prompt: it must be", [1.0] * 50_000, {}),
     ("n times the prompts", ["a"] * 65, {"n": 2}),
 ]
 
@@ -193,7 +204,8 @@ async def test_what_is_wrong_or_unsupported_is_refused_by_name(served, stream):
         with pytest.raises(openai.BadRequestError, match=cause) as failure:
             await call(stream=stream, **fields)
         assert failure.value.type == "invalid_request_error"
-        assert ": " not in cause or failure.value.param == cause.partition(":")[0]
+        if named := re.match(r"(\S+): |(temperature|max_tokens) must", cause):
+            assert failure.value.param == (named[1] or named[2])
     with pytest.raises(openai.NotFoundError, match="other") as failure:
         await served.chat(model="other", stream=stream)
     assert failure.value.code == "model_not_found"
@@ -208,6 +220,7 @@ async def test_every_error_has_openais_shape(served):
         (400, ("POST", url, b'{"prompt": "\xff"}')),
         (400, ("POST", url, rb'{"prompt": "\ud800"}')),
         (400, ("POST", url, b'{"prompt": "a", "temperature": NaN}')),
+        (400, ("POST", url, b"{}", {"Content-Encoding": "gzip"})),
         (404, ("GET", f"{served.url}/v1/embeddings")),
         (405, ("GET", url)),
         (413, ("POST", url, "a" * (4 << 20) + "a")),

@@ -56,6 +56,15 @@ def test_a_space_after_a_special_token_is_kept():
     assert "".join(streamed(PIECES, [0], [3, 0, 3])) == "a a"
 
 
+def test_a_guided_answer_keeps_its_first_space():
+    assert [TextStream(PIECES, [0], verbatim=each).push(3) for each in (False, True)] == ["a", " a"]
+
+
+def test_a_stray_byte_spoils_no_whole_character_before_it():
+    tokens = PIECES.encode("🙂🙂", add_special_tokens=False)[:5]
+    assert "".join(streamed(PIECES, [2], tokens)) == "🙂\ufffd"
+
+
 @pytest.mark.parametrize("token", [END, 258, *BYTES.encode("é\ufffd")])
 def test_a_long_run_without_whole_characters_takes_linear_work(token, monkeypatch):
     tokens, decode, lengths = [*BYTES.encode("🙂")[:2], *[token] * 500, 64], BYTES.decode, []

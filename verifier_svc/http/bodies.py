@@ -1,8 +1,9 @@
 """OpenAI's request bodies, as our requests. A field that is not known here is refused by name."""
 
+import math
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
@@ -12,11 +13,19 @@ from draftwire.generation import MAX_LOGPROBS, MAX_SAMPLES, Message, Request
 from draftwire.guide import Guide
 from draftwire.sampling import Sampling
 
+T = TypeVar("T")
+# An error for every item of a long list would take seconds to collect.
+List = Annotated[list[T], Field(fail_fast=True)]
+
+UNIONS = {
+    "prompt": "a string, a list of token ids, or a list of either",
+    "stop": "a string or a list of strings",
+}
+
 
 class FieldError(RequestError):
     def __init__(self, param: str, message: str) -> None:
         super().__init__(f"{param}: {message}")
-        self.param = param
 
 
 class _Object(BaseModel):
@@ -64,7 +73,7 @@ class ResponseFormat(_Object):
 class GuideFields(_Object):
     json_schema: str | dict[str, Any] | None = None
     regex: str | None = None
-    choice: list[str] = []
+    choice: List[str] = []
 
 
 class Body(_Object):
@@ -81,7 +90,7 @@ class Body(_Object):
     stream_options: StreamOptions = StreamOptions()
     max_tokens: int | None = None
     n: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
-    stop: str | list[str] = []
+    stop: str | List[str] = []
     temperature: float = Sampling.temperature
     top_p: float = Sampling.top_p
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
@@ -95,7 +104,7 @@ class Body(_Object):
     repetition_penalty: float = Sampling.repetition_penalty
     min_tokens: int = 0
     ignore_eos: bool = False
-    stop_token_ids: list[int] = []
+    stop_token_ids: List[int] = []
     guide: GuideFields | None = None
     cache_salt: str = ""
 
@@ -125,7 +134,7 @@ class Body(_Object):
             sampling=Sampling(
                 temperature=self.temperature,
                 top_k=0 if self.top_k == -1 else self.top_k,  # as other servers write "off"
-                top_p=self.top_p,
+                top_p=self.top_p or math.ulp(0),  # 0 keeps the likeliest token
                 min_p=self.min_p,
                 seed=None if self.seed is None else self.seed % 2**64,
                 repetition_penalty=self.repetition_penalty,
@@ -133,7 +142,7 @@ class Body(_Object):
                 frequency_penalty=self.frequency_penalty,
                 logit_bias=self.logit_bias,
             ),
-            stop=self.stop,
+            stop=[*filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)],
             stop_token_ids=self.stop_token_ids,
             min_tokens=self.min_tokens,
             ignore_eos=self.ignore_eos,
@@ -154,7 +163,7 @@ class Turn(_Object):
     INERT = MappingProxyType({"tool_calls": [[]]})
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: list[TextPart]
+    content: List[TextPart] = []
 
     @field_validator("content", mode="before")
     @classmethod
@@ -168,10 +177,16 @@ class Turn(_Object):
 
 class ChatBody(Body):
     INERT = MappingProxyType(
-        {"tools": [[]], "tool_choice": ["none", "auto"], "modalities": [["text"]]}
+        {
+            "tools": [[]],
+            "tool_choice": ["none", "auto"],
+            "functions": [[]],
+            "function_call": ["none", "auto"],
+            "modalities": [["text"]],
+        }
     )
 
-    messages: Annotated[list[Turn], Field(min_length=1)]
+    messages: Annotated[List[Turn], Field(min_length=1)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
@@ -185,24 +200,31 @@ class ChatBody(Body):
 
 
 class CompletionBody(Body):
-    INERT = MappingProxyType({"best_of": [1], "echo": [False], "suffix": [""]})
+    INERT = MappingProxyType({"echo": [False], "suffix": [""]})
 
-    prompt: str | list[int] | list[str] | list[list[int]]
-    max_tokens: int | None = 16
-    logprobs: int | None = None
+    prompt: str | List[int] | List[str] | List[List[int]]
+    logprobs: int | bool = False
+    best_of: int | None = None
 
     def requests(self) -> list[Request]:
+        if self.best_of not in (None, self.n):
+            raise FieldError("best_of", "this field is not supported, unless it equals n")
+        max_tokens = max(16, self.min_tokens) if self.max_tokens is None else self.max_tokens
+        logprobs = None if self.logprobs is False else int(self.logprobs)
         prompts: list[Any] = [self.prompt]
         if isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int):
             prompts = self.prompt
         count = len(prompts) * self.n
         require("n times the prompts", count, count <= MAX_SAMPLES, f"at most {MAX_SAMPLES}")
-        return [self._request(each, self.max_tokens, self.logprobs) for each in prompts]
+        return [self._request(each, max_tokens, logprobs) for each in prompts]
 
 
 def _field_error(error: ValidationError) -> FieldError:
     first = error.errors()[0]
+    path = [str(part) for part in first["loc"]]
+    if path[0] in UNIONS and first["type"] not in ("missing", "extra_forbidden"):
+        return FieldError(path[0], f"it must be {UNIONS[path[0]]}")
     # A location also names the member of a union that was tried.
-    path = [str(part) for part in first["loc"] if part != "str"]
+    path = [part for part in path if part not in ("str", "int")]
     unknown = first["type"] == "extra_forbidden"
     return FieldError(".".join(path), "this field is not supported" if unknown else first["msg"])

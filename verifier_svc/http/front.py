@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
@@ -14,7 +15,7 @@ from aiohttp.typedefs import Handler
 from draftwire.errors import RequestError
 from draftwire.generation import Chunk, Completion
 from draftwire.service import MAX_REQUEST_BYTES, binding, join_address
-from verifier_svc.http.bodies import Body, ChatBody, CompletionBody
+from verifier_svc.http.bodies import Body, ChatBody, CompletionBody, FieldError
 from verifier_svc.http.replies import ChatReply, CompletionReply, Json, Reply
 from verifier_svc.verifier import Verifier, require_loaded
 
@@ -97,7 +98,10 @@ class HttpFront:
                     request, chunks, reply, usage=body.stream_options.include_usage
                 )
             answers = Completion.join_all([chunk async for chunk in chunks])
-            return web.json_response(reply.whole(answers))
+            # With logprobs this can be large, and `dumps` would hold every thread up meanwhile.
+            encode = json.JSONEncoder().iterencode
+            text = await asyncio.to_thread(lambda: "".join(encode(reply.whole(answers))))
+            return web.json_response(text=text)
 
 
 async def _stream(
@@ -132,6 +136,10 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
         return await handler(request)
     except RequestError as error:
         status, body = _refusal(error)
+    except web.RequestPayloadError as error:
+        status, body = _refusal(
+            RequestError(f"the body cannot be read: {' '.join(str(error).split())}")
+        )
     except web.HTTPError as error:
         status = error.status
         body = _error(status, f"{request.method} {request.path}: {error.text}")
@@ -141,7 +149,10 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
 def _refusal(error: RequestError) -> tuple[int, Json]:
     status = STATUSES.get(error.code, HTTPStatus.INTERNAL_SERVER_ERROR)
     code = "model_not_found" if status == HTTPStatus.NOT_FOUND else None
-    return status, _error(status, str(error), getattr(error, "param", None), code)
+    # A refusal of one field starts with its name.
+    first = re.split("[ :]", str(error))[0]
+    is_field = isinstance(error, FieldError) or first in Body.model_fields
+    return status, _error(status, str(error), first if is_field else None, code)
 
 
 def _error(status: int, message: str, param: str | None = None, code: str | None = None) -> Json:
