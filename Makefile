@@ -13,13 +13,16 @@ protoc = $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/draftwire/v1/*.proto
 
-.PHONY: run test check check-install gpu-check format stubs install
+.PHONY: run test baselines check check-install gpu-check format stubs install
 
 run: install
 	$(BIN)/draftwire generate --color "$(PROMPT)"
 
-test: install
+test: install .venv/references
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+baselines: install
+	$(BIN)/python -m tests.baselines.regenerate
 
 check: install
 	$(BIN)/ruff check .
@@ -55,3 +58,8 @@ install: .venv/installed
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+.venv/references: tests/references/requirements.txt | .venv/installed
+	rm -rf $@ $@.new
+	$(BIN)/pip install --quiet --no-deps --target $@.new --requirement $<
+	mv $@.new $@

@@ -15,7 +15,7 @@ services:
 
   drafter:
     <<: *service
-    command: [drafter, --verifier, "verifier:50052"]
+    command: [drafter, --verifier, "verifier:50052", --draft-model, HuggingFaceTB/SmolLM2-135M-Instruct]
 
 volumes:
   models:

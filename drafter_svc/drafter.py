@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from drafter_svc.automaton import Automaton
 from draftwire.rules import Rules
 from draftwire.shaping import Shaper
-from draftwire.speculation import Welcome
+from draftwire.speculation import FeatureNeeds, Welcome
 from draftwire.tree import Tree
 
 
@@ -22,7 +23,8 @@ class Sequence:
     cache_salt: str
     random: np.random.Generator  # for the draws of rejection sampling
     target: Welcome
-    shaper: Shaper = field(init=False)  # set before a method is given the sequence
+    shaper: Shaper = field(init=False)  # set before a method is asked to work on the sequence
+    lookup: Automaton | None = None  # over `tokens`, if lookup has a say; its own method keeps it
     step: int = 0
     budget: int = 0  # above 0 while a tree is due
     tree: Tree = field(default_factory=Tree)  # the last one sent, until its verdict
@@ -32,13 +34,22 @@ class Sequence:
 class Drafter(ABC):
     """A drafting method. It runs on the model thread, and knows nothing of the stream."""
 
-    tokenizer: Any
-    tokenizer_fingerprint: str
+    tokenizer: Any = None  # without one, it guesses with no regard to a grammar
+    tokenizer_fingerprint = ""
+    features: FeatureNeeds | None = None
     max_context: int  # the most tokens that a sequence and its tree may hold together
 
     @abstractmethod
     def open(self, sequence: Sequence) -> None:
         """Takes a sequence on, without yet doing any work for it."""
+
+    def take_features(self, sequence: Sequence, start: int, data: bytes) -> None:
+        """Gets what `features` asked for: see Features in speculation.proto."""
+        raise NotImplementedError
+
+    def can_catch_up(self, sequence: Sequence) -> bool:
+        """False while `catch_up` could only wait for features."""
+        return True
 
     @abstractmethod
     def reserve(self, sequence: Sequence) -> bool:

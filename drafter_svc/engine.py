@@ -15,6 +15,7 @@ from draftwire.speculation import (
     Decline,
     Draft,
     DrafterEvent,
+    Features,
     Open,
     Ready,
     Verdict,
@@ -42,12 +43,12 @@ class Session:
         target: Welcome,
         send: Callable[[list[DrafterEvent]], object],
         random: np.random.Generator,
-        compile_guide: Compile,
+        compile_guide: Compile | None = None,
     ) -> None:
         self._drafter, self._target, self._send, self._random = drafter, target, send, random
         self._compile = compile_guide
         self.sequences: dict[int, Sequence] = {}
-        self.compiling: dict[int, Future[GrammarState]] = {}  # no method has these sequences yet
+        self.compiling: dict[int, Future[GrammarState]] = {}  # no work is done on these yet
 
     def receive(self, events: Iterable[VerifierEvent]) -> None:
         for event in events:
@@ -59,19 +60,16 @@ class Session:
                     self.sequences[sequence_id] = Sequence(
                         list(tokens), prompt_length, rules, cache_salt, random, self._target
                     )
-                    if rules.guide:
-                        self.compiling[sequence_id] = self._compile(rules.guide)
-                    else:
-                        self._open(self.sequences[sequence_id], None)
-                case Verdict(sequence_id, step, path, tokens, node_budget) if known:
-                    if sequence_id not in self.compiling:
-                        self._drafter.rollback(known, path)
+                    self._open(sequence_id)
+                case Features(_, start, data) if known:
+                    self._drafter.take_features(known, start, data)
+                case Verdict(_, step, path, tokens, node_budget) if known:
+                    self._drafter.rollback(known, path)
                     known.tokens += [*(known.tree.tokens[node] for node in path), *tokens]
                     known.step, known.budget, known.tree = step, node_budget, Tree()
                 case Close(sequence_id) if known:
-                    del self.sequences[sequence_id]
-                    if not self.compiling.pop(sequence_id, None):
-                        self._drafter.close(known)
+                    self._drafter.close(self.sequences.pop(sequence_id))
+                    self.compiling.pop(sequence_id, None)
 
     def close(self) -> None:
         self.receive([Close(sequence_id) for sequence_id in self.sequences])
@@ -81,7 +79,11 @@ class Session:
         self._take_grammars()
         opened = {id_: each for id_, each in self.sequences.items() if id_ not in self.compiling}
         due = {id_: each for id_, each in opened.items() if each.budget}
-        chosen = due or {id_: each for id_, each in opened.items() if not each.ready}
+        chosen = due or {
+            id_: each
+            for id_, each in opened.items()
+            if not each.ready and self._drafter.can_catch_up(each)
+        }
         if not chosen:
             return False
         declined = [id_ for id_, each in chosen.items() if not self._drafter.reserve(each)]
@@ -101,8 +103,11 @@ class Session:
             self._send(events)
         return True
 
-    def _open(self, sequence: Sequence, grammar: "GrammarState | None") -> None:
-        sequence.shaper = Shaper(sequence.rules, sequence.tokens, sequence.prompt_length, grammar)
+    def _open(self, sequence_id: int) -> None:
+        sequence = self.sequences[sequence_id]
+        sequence.shaper = Shaper(sequence.rules, sequence.tokens, sequence.prompt_length)
+        if sequence.rules.guide and self._compile:
+            self.compiling[sequence_id] = self._compile(sequence.rules.guide)
         self._drafter.open(sequence)
 
     def _take_grammars(self) -> None:
@@ -112,13 +117,14 @@ class Session:
                 self.receive([Close(id_)])
                 self._send([Decline(id_)])
             else:
-                self._open(self.sequences[id_], self.compiling.pop(id_).result())
+                each, grammar = self.sequences[id_], self.compiling.pop(id_).result()
+                each.shaper = Shaper(each.rules, each.tokens, each.prompt_length, grammar)
 
 
 class Engine:
     """A drafting method, and the session that it works for while a verifier is connected."""
 
-    def __init__(self, drafter: Drafter, compile_guide: Compile) -> None:
+    def __init__(self, drafter: Drafter, compile_guide: Compile | None) -> None:
         self.drafter, self.compile_guide = drafter, compile_guide
         self.session: Session | None = None
 

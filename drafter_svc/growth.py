@@ -63,15 +63,16 @@ class TreeBuilder:
         self._best.sort(key=lambda node: -node.score)
         del self._best[self._budget :]
 
-    def next_level(self) -> list[Node]:
-        """The nodes to expand next. The tree is finished when there are none."""
+    def next_level(self, *, free: bool = False) -> list[Node]:
+        """The nodes to expand next, which takes no pass if `free`. None means the tree is done."""
         self._depth += 1
         if self._depth >= self._limits.max_depth:
             return []
+        least = self._limits.min_score * (1 if free else EXPANSION_FACTOR)
         return [
             node
             for node in self._best[: self._budget - 1]  # a child of the last would rank after it
-            if node.depth == self._depth and node.score >= EXPANSION_FACTOR * self._limits.min_score
+            if node.depth == self._depth and node.score >= least
         ]
 
     def nodes(self) -> list[Node]:

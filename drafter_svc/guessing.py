@@ -1,22 +1,63 @@
-"""Turns a draft's logits into the children of a node, as each acceptance rule needs them."""
+"""Turns a draft's logits into trees, as each acceptance rule needs them."""
+
+from collections.abc import Callable
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from drafter_svc.drafter import Sequence
-from drafter_svc.growth import Guesses
-from drafter_svc.settings import PROPOSAL_TOKENS
+from drafter_svc.growth import Guesses, Node, TreeBuilder
+from drafter_svc.settings import PROPOSAL_TOKENS, TreeLimits
 from draftwire.ops.logits import edited
 from draftwire.ops.sampling import Draw, Sampler
 from draftwire.sampling import Sampling
 from draftwire.shaping import Path
+from draftwire.tree import Tree
+
+Levels = dict[Sequence, list[Node]]
 
 UNFILTERED = Sampling()
 
 # These shape the scores, and so the speed. They cannot change the output.
 FIRST_DRAW_CHANCE = (0.45, 0.95)  # from a flat proposal, and from a certain one
 LATER_DRAW_CHANCE = 0.35  # given that the earlier siblings were rejected
+LOOKUP_DOUBT = 2  # a power of lookup's chance: the draft has read the same text
+
+
+def grow(
+    sampler: Sampler,
+    limits: TreeLimits,
+    sequences: list[Sequence],
+    logits_of: Callable[[Levels], Tensor],
+    *,
+    free: bool = False,
+) -> list[TreeBuilder]:
+    """Grows all the trees together. `logits_of` gives a row for each node of a level."""
+    builders = {each: TreeBuilder(limits, each.budget) for each in sequences}
+    levels = {each: [builder.root] for each, builder in builders.items()}
+    while levels:
+        parents = [(each, node) for each, nodes in levels.items() for node in nodes]
+        guessed = guess(sampler, logits_of(levels), [(each, node.path) for each, node in parents])
+        for (each, node), guesses in zip(parents, guessed, strict=True):
+            builders[each].expand(node, guesses)
+        for each in [*levels]:
+            nodes = builders[each].next_level(free=free)
+            levels[each] = [node for node in nodes if node.token not in each.rules.end_tokens]
+        levels = {each: nodes for each, nodes in levels.items() if nodes}
+    return [*builders.values()]
+
+
+def grow_from_block(
+    sampler: Sampler, limits: TreeLimits, blocks: dict[Sequence, Tensor]
+) -> list[Tree]:
+    """From one row of logits for each depth, which all the nodes of that depth share."""
+
+    def logits_of(levels: Levels) -> Tensor:
+        return torch.stack([blocks[each][n.depth] for each, nodes in levels.items() for n in nodes])
+
+    return [each.tree() for each in grow(sampler, limits, [*blocks], logits_of, free=True)]
 
 
 def guess(sampler: Sampler, logits: Tensor, parents: list[tuple[Sequence, Path]]) -> list[Guesses]:
@@ -31,8 +72,28 @@ def guess(sampler: Sampler, logits: Tensor, parents: list[tuple[Sequence, Path]]
     }
     probs = sampler.probabilities(edited(logits, edits), [_draw(*each) for each in parents])
     top = probs.topk(min(PROPOSAL_TOKENS, target.max_proposal_tokens, probs.shape[1]))
-    rows = zip(parents, top.indices.cpu().numpy(), top.values.cpu().numpy(), strict=True)
-    return [_guess(sequence, tokens, weights) for (sequence, _), tokens, weights in rows]
+    guesses = []
+    for row, own in enumerate(
+        zip(top.indices.cpu().numpy(), top.values.cpu().numpy(), strict=True)
+    ):
+        sequence, path = parents[row]
+        allowed = edits[row].allowed if row in edits else None
+        for token, chance in sequence.lookup.guesses(path, 1).items() if sequence.lookup else ():
+            if allowed is None or allowed[token : token + 1].any():
+                own = _mix_in(*own, token, chance**LOOKUP_DOUBT)
+        guesses.append(_guess(sequence, *own))
+    return guesses
+
+
+def _mix_in(
+    tokens: NDArray[np.int64], weights: NDArray[np.float32], token: int, share: float
+) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    """Gives lookup's token a share of the draft's distribution, before anything is drawn."""
+    if token not in tokens:
+        tokens[-1], weights[-1] = token, 0
+    weights = ((1 - share) * weights + share * weights.sum() * (tokens == token)).astype(np.float32)
+    order = np.argsort(-weights, kind="stable")
+    return tokens[order], weights[order]
 
 
 def _draw(sequence: Sequence, path: Path) -> Draw:

@@ -1,13 +1,15 @@
 """Starts the drafter: its health port, its method, and then its link to the verifier."""
 
 import logging
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from drafter_svc.drafter import Drafter
-from drafter_svc.engine import Engine
+from drafter_svc.engine import Compile, Engine
 from drafter_svc.link import VerifierLink
-from drafter_svc.settings import DrafterSettings, Method
+from drafter_svc.loading import load_drafter
+from drafter_svc.settings import DrafterSettings
 from draftwire.grammar.compiler import GrammarCompiler
 from draftwire.service import Listener, ModelThread, Report, Status, first_to_end
 from draftwire.speculation import Hello
@@ -22,27 +24,23 @@ async def serve(
     listener, thread = Listener(), ModelThread()
     async with listener.listening(settings.host, settings.port, "--port") as address:
         report(Status("starting", addresses={"--port": address}))
-        log.info("loading %s; health is on %s", settings.model.name, address)
-        drafter = await thread.load(lambda: _load(settings, report))
-        grammars = await thread.load(lambda: GrammarCompiler(drafter.tokenizer, trusted=True))
+        log.info("loading %s; health is on %s", settings.name, address)
+        drafter = await thread.load(
+            partial(load_drafter, settings, lambda text: report(Status(text)))
+        )
+        compile_guide = await thread.load(partial(_guide_compiler, drafter.tokenizer))
         await listener.set_serving()
         hello = Hello(
             drafter.tokenizer_fingerprint,
             drafter.max_context,
             settings.model.max_batch,
             settings.limits.nodes,
+            features=drafter.features,
         )
-        engine = Engine(drafter, grammars.compile)
+        engine = Engine(drafter, compile_guide)
         link = VerifierLink(settings.verifier, hello, engine, thread, np.random.default_rng(random))
         await first_to_end(thread.run(engine.turn), link.run(report))
 
 
-def _load(settings: DrafterSettings, report: Report) -> Drafter:
-    match settings.method:
-        case Method.MODEL:
-            # These import torch and transformers, which takes seconds.
-            from drafter_svc.methods.model import ModelDrafter
-            from draftwire.model.runner import ModelRunner
-
-            model = ModelRunner(settings.model, lambda text: report(Status(text)), draft=True)
-            return ModelDrafter(model, settings.limits)
+def _guide_compiler(tokenizer: Any) -> Compile | None:
+    return None if tokenizer is None else GrammarCompiler(tokenizer, trusted=True).compile

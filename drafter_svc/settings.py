@@ -12,6 +12,12 @@ PROPOSAL_TOKENS = 32  # a draft distribution is cut to this many of its likelies
 
 class Method(StrEnum):
     MODEL = "model"
+    SUFFIX = "suffix"
+    NGRAM = "ngram"
+    EAGLE3 = "eagle3"
+    MTP = "mtp"
+    PARD = "pard"
+    DFLASH = "dflash"
 
 
 @dataclass(frozen=True)
@@ -32,12 +38,36 @@ class TreeLimits:
         """By default, one path of full depth with one full set of siblings on it."""
         return self.max_nodes or min(MAX_NODES, self.max_depth + self.max_children - 1)
 
+    def most_expanded(self, budget: int) -> int:
+        """How many nodes a draft may run. One keeps its slot even if better ones push it out."""
+        levels = range(1, min(self.max_depth, budget))
+        return sum(min(self.max_children**depth, budget - depth) for depth in levels)
+
+
+@dataclass(frozen=True)
+class LookupSettings:
+    """How many of the last tokens must, and may, match an earlier place."""
+
+    min_match: int = 1
+    max_match: int = 32
+
+    def __post_init__(self) -> None:
+        require_range("--max-match", self.max_match, 1, 1024)
+        require_range("--min-match", self.min_match, 1, self.max_match)
+
+
+NGRAM = LookupSettings(min_match=2, max_match=4)
+
 
 @dataclass(frozen=True)
 class DrafterSettings:
-    model: ModelSettings
+    model: ModelSettings  # its name is empty for a lookup method
     verifier: str = "127.0.0.1:50052"
-    method: Method = Method.MODEL
+    method: Method | None = None  # by default, what the checkpoint is
+    target: ModelSettings | None = None  # whose tokenizer and tables a head borrows
+    feature_layers: tuple[int, ...] = ()  # by default, what the checkpoint says
+    lookup: LookupSettings = field(default_factory=LookupSettings)
+    with_lookup: bool = True
     limits: TreeLimits = field(default_factory=TreeLimits)
     host: str = "127.0.0.1"
     port: int = 0
@@ -47,3 +77,15 @@ class DrafterSettings:
         host, _, port = self.verifier.rpartition(":")
         if not (host and port.isdecimal() and 0 < int(port) <= 65535):
             raise StartupError(f"--verifier must be HOST:PORT, not {self.verifier!r}")
+        if self.is_lookup and self.model.name:
+            raise StartupError(f"--method {self.method} takes no --draft-model")
+        if not (self.is_lookup or self.model.name):
+            raise StartupError(f"--method {self.method} needs --draft-model")
+
+    @property
+    def is_lookup(self) -> bool:
+        return self.method in (Method.SUFFIX, Method.NGRAM)
+
+    @property
+    def name(self) -> str:
+        return self.model.name or f"{self.method} lookup"

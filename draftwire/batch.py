@@ -1,7 +1,21 @@
 """The rows of one forward pass."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE_SIZE = 16  # kPageSize in kernels/cpu/attention.h
+
+
+def addresses(pages: Sequence[int], slots: range) -> NDArray[np.int64]:
+    """Where a sequence's slots lie in the cache, each as page * PAGE_SIZE + offset."""
+    first = slots.start // PAGE_SIZE
+    page, offset = np.divmod(np.arange(slots.start, slots.stop), PAGE_SIZE)
+    starts: NDArray[np.int64] = np.array(pages[first:], np.int64)[page - first] * PAGE_SIZE
+    return starts + offset
 
 
 @dataclass(frozen=True)
@@ -25,6 +39,11 @@ class Span:
         committed = self.committed
         nodes = (committed + len(branch) - 1 for branch in self.branches)
         return (*range(self.start, committed), *nodes)
+
+    @property
+    def slots(self) -> range:
+        """Those of all its rows, which always lie side by side."""
+        return range(self.slot(0), self.slot(0) + len(self.tokens))
 
     @property
     def rows_with_logits(self) -> range:

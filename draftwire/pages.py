@@ -5,10 +5,8 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
-from draftwire.batch import Span
+from draftwire.batch import PAGE_SIZE, Span
 from draftwire.tree import ROOT
-
-PAGE_SIZE = 16  # kPageSize in kernels/cpu/attention.h
 
 Move = tuple[int, int]  # from and to, each as page * PAGE_SIZE + offset
 

@@ -6,6 +6,20 @@ from draftwire.rules import Rules
 from draftwire.tree import Tree
 
 PROTOCOL_VERSION = 1
+MAX_FEATURE_LAYERS = 64
+
+
+@dataclass(frozen=True)
+class FeatureNeeds:
+    """Layer k is the residual stream after k layers, and one more is the final norm's."""
+
+    layers: tuple[int, ...]
+    target_layers: int
+    width: int
+
+    @property
+    def row_bytes(self) -> int:
+        return 2 * len(self.layers) * self.width
 
 
 @dataclass(frozen=True)
@@ -15,6 +29,7 @@ class Hello:
     max_sequences: int
     max_nodes: int
     protocol_version: int = PROTOCOL_VERSION
+    features: FeatureNeeds | None = None
 
 
 @dataclass(frozen=True)
@@ -32,6 +47,13 @@ class Open:
     prompt_length: int
     rules: Rules
     cache_salt: str
+
+
+@dataclass(frozen=True)
+class Features:
+    sequence_id: int
+    start: int
+    data: bytes
 
 
 @dataclass(frozen=True)
@@ -67,5 +89,5 @@ class Decline:
     sequence_id: int
 
 
-VerifierEvent = Open | Verdict | Close
+VerifierEvent = Open | Features | Verdict | Close
 DrafterEvent = Ready | Draft | Decline

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from drafter_svc.settings import DrafterSettings, Method, TreeLimits
+from drafter_svc.settings import NGRAM, DrafterSettings, LookupSettings, Method, TreeLimits
 from draftwire.sampling import Sampling
 from draftwire.settings import Dtype, ModelSettings
 from verifier_svc.settings import VerifierSettings
@@ -46,7 +46,23 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class DraftingOptions:
-    method: Annotated[Method, Option(help="How tokens are guessed.")] = DrafterSettings.method
+    method: Annotated[
+        Method | None,
+        Option(help="How tokens are guessed. By default, what the draft is, or with none, suffix."),
+    ] = None
+    lookup: Annotated[
+        bool, Option(help="Let a draft model's trees also follow repeats in the text.")
+    ] = DrafterSettings.with_lookup
+    min_match: Annotated[
+        int | None, Option(help="The fewest tokens that a repeat must match: 1, or 2 for ngram.")
+    ] = None
+    max_match: Annotated[
+        int | None, Option(help="The most tokens that are matched: 32, or 4 for ngram.")
+    ] = None
+    feature_layer: Annotated[
+        list[int] | None,
+        Option(help="Give a head the target's state after this many layers. Repeatable."),
+    ] = None
     max_depth: Annotated[int, Option(help="The most levels in a tree.")] = TreeLimits.max_depth
     max_children: Annotated[int, Option(help="The most children of a node; 1 gives a chain.")] = (
         TreeLimits.max_children
@@ -58,9 +74,25 @@ class DraftingOptions:
         float, Option(help="Leave out nodes whose estimated chance of acceptance is lower.")
     ] = TreeLimits.min_score
 
-    def settings(self, model: ModelSettings) -> DrafterSettings:
-        limits = TreeLimits(self.max_depth, self.max_children, self.max_nodes, self.min_score)
-        return DrafterSettings(model, method=self.method, limits=limits)
+    def settings(self, draft: ModelSettings, target: ModelSettings | None) -> DrafterSettings:
+        """The draft's name is empty if none was given."""
+        if not draft.name and target and self.method == Method.MTP:
+            draft = replace(draft, name=target.name, revision=target.revision)
+        method = self.method or (None if draft.name else Method.SUFFIX)
+        usual = NGRAM if method == Method.NGRAM else LookupSettings()
+        longest = (
+            max(usual.max_match, self.min_match or 1) if self.max_match is None else self.max_match
+        )
+        shortest = min(usual.min_match, longest) if self.min_match is None else self.min_match
+        return DrafterSettings(
+            draft,
+            method=method,
+            target=target,
+            feature_layers=tuple(self.feature_layer or ()),
+            lookup=LookupSettings(shortest, longest),
+            with_lookup=self.lookup,
+            limits=TreeLimits(self.max_depth, self.max_children, self.max_nodes, self.min_score),
+        )
 
 
 @dataclass(frozen=True)
@@ -101,14 +133,15 @@ class PairOptions:
     def verifier(self, listening: ListeningOptions) -> VerifierSettings:
         return listening.settings(self.target.settings(self.model))
 
-    def drafter(self) -> DrafterSettings | None:
-        name = self.draft_model or (DEFAULT_DRAFT_MODEL if self.model == DEFAULT_MODEL else None)
+    def drafter(self) -> DrafterSettings:
+        is_default = self.model == DEFAULT_MODEL and self.drafting.method in (None, Method.MODEL)
+        name = self.draft_model or (DEFAULT_DRAFT_MODEL if is_default else "")
         # The draft keeps its own context limit, which may be below the target's.
         device = self.draft_device or self.target.device
         options = replace(
             self.target, revision=self.draft_revision, device=device, max_context=None
         )
-        return self.drafting.settings(options.settings(name)) if name else None
+        return self.drafting.settings(options.settings(name), self.target.settings(self.model))
 
 
 DEFAULT_PAIR = PairOptions(target=ModelOptions(), drafting=DraftingOptions())

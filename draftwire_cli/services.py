@@ -8,18 +8,17 @@ from typing import Annotated, NoReturn
 from typer import Option
 
 from drafter_svc.settings import DrafterSettings
+from draftwire.settings import ModelSettings
 from draftwire_cli import options
 from draftwire_cli.launcher import launch
 from draftwire_cli.process import Settings, run_service
-from draftwire_cli.terminal import NO_DRAFT, console, show_error
+from draftwire_cli.terminal import console, show_error
 
 
 def serve(*, pair: options.PairOptions, listening: options.ListeningOptions) -> None:
     """Run a verifier and a drafter as two processes."""
     settings = pair.verifier(listening), pair.drafter()
     with suppress(KeyboardInterrupt), launch(*settings, log_level=logging.INFO) as services:
-        if "drafter" not in services.processes:
-            console.print(NO_DRAFT)
         console.print(f"ready on {services.address}")
         for role, error in services.failures():
             if role == "verifier":
@@ -42,18 +41,21 @@ def drafter(
     verifier: Annotated[str, Option(help="The verifier's --draft-port, as HOST:PORT.")] = (
         DrafterSettings.verifier
     ),
-    draft_model: Annotated[str, Option(help="A hub name or a folder.")] = (
-        options.DEFAULT_DRAFT_MODEL
-    ),
+    draft_model: Annotated[str, Option(help="A hub name or a folder.")] = "",
+    model: Annotated[
+        str | None, Option(help="The target, whose tables eagle3, dflash and mtp need.")
+    ] = None,
+    target_revision: Annotated[str | None, Option(help="--revision for --model.")] = None,
     drafting: options.DraftingOptions,
-    model: options.ModelOptions,
+    draft: options.ModelOptions,
     host: options.Host = DrafterSettings.host,
     port: Annotated[int, Option(help="For health checks; 0 picks a free one.")] = (
         DrafterSettings.port
     ),
 ) -> None:
     """Guess tokens for a verifier."""
-    settings = drafting.settings(model.settings(draft_model))
+    target = ModelSettings(model, target_revision) if model else None
+    settings = drafting.settings(draft.settings(draft_model), target)
     _run(replace(settings, verifier=verifier, host=host, port=port))
 
 

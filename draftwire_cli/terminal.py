@@ -13,8 +13,6 @@ from draftwire_cli.launcher import Services, launch
 from draftwire_cli.options import PRIVATE_PORTS, PairOptions
 from draftwire_cli.process import Settings, role_of
 
-NO_DRAFT = "no --draft-model is named for this --model, so decoding is plain"
-
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
@@ -38,7 +36,7 @@ def launch_with_progress(pair: PairOptions) -> Iterator[Services]:
 
     def show(settings: Settings, status: Status) -> None:
         role = role_of(settings)
-        label = f"{role} {printable(settings.model.name)}"
+        label = f"{role} {printable(settings.name)}"
         if role not in lines:
             lines[role] = progress.add_task("", total=1)
         progress.update(lines[role], description=f"{label}: {status.text}", completed=status.ready)
@@ -50,6 +48,4 @@ def launch_with_progress(pair: PairOptions) -> Iterator[Services]:
     with ExitStack() as stack:
         with progress:
             services = stack.enter_context(launch(verifier, drafter, show=show))
-        if drafter is None:
-            console.print(NO_DRAFT, style="dim")
         yield services

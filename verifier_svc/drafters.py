@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from weakref import WeakSet
 
@@ -14,6 +14,7 @@ from draftwire.speculation import (
     Decline,
     Draft,
     DrafterEvent,
+    Features,
     Hello,
     Open,
     Ready,
@@ -21,6 +22,7 @@ from draftwire.speculation import (
     VerifierEvent,
 )
 from draftwire.tree import MAX_NODES
+from verifier_svc.features import CHUNK_BYTES, FeatureStore
 from verifier_svc.sequence import Sequence
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,7 @@ class Seat:
     sequence: Sequence
     length: int
     step: int
+    features_end: int = 0  # the position after the last one sent
     ready: bool = False
     budget: int = 0  # above 0 while a tree is due
     drafted: bool = False  # whether the sequence's tree is this drafter's, and not a lost one's
@@ -74,12 +77,14 @@ class Link:
 
 
 class DrafterPool:
-    def __init__(self, *, vocab_size: int, timeout: float) -> None:
-        self._vocab_size, self._timeout = vocab_size, timeout
+    def __init__(self, features: FeatureStore, *, vocab_size: int, timeout: float) -> None:
+        self._features, self._vocab_size, self._timeout = features, vocab_size, timeout
         self.links: list[Link] = []
 
     def attach(self, link: Link) -> None:
         self.links.append(link)
+        needs = [each.hello.features for each in self.links if each.hello.features]
+        self._features.keep(layer for each in needs for layer in each.layers)
         log.info("drafter %s attached", link.name)
 
     def detach(self, link: Link, dismissal: Dismissal | None = None) -> None:
@@ -102,7 +107,11 @@ class DrafterPool:
 
     def update(self, running: Iterable[Sequence]) -> None:
         """Tells the drafters what has changed, and finds drafters for sequences that have none."""
-        news = {link: self._verdicts(link) for link in self.links}
+        # A verdict asks for a tree, so the features that it takes go before it.
+        news = {
+            link: [*_closes(link), *self._new_features(link), *self._verdicts(link)]
+            for link in self.links
+        }
         seated = {seat.sequence for link in self.links for seat in link.seats.values()}
         for sequence in running:
             if sequence.request.plain or sequence in seated:
@@ -111,8 +120,8 @@ class DrafterPool:
                 link = min(able, key=lambda each: len(each.seats))
                 news[link].append(_open(link, sequence))
         for link, events in news.items():
-            if events:
-                link.send(events)
+            for message in _messages([*events, *self._new_features(link)]):
+                link.send(message)
 
     def time_to_wait(self) -> float:
         """How long to wait for the trees that are due, or 0 if none is. Drops overdue drafters.
@@ -143,25 +152,51 @@ class DrafterPool:
                 tree.validate(vocab_size=self._vocab_size, max_nodes=seat.budget)
                 seat.budget, seat.drafted, seat.sequence.tree = 0, True, tree
 
-    def _verdicts(self, link: Link) -> list[VerifierEvent]:
-        events: list[VerifierEvent] = []
-        for sequence_id, seat in list(link.seats.items()):
+    def _new_features(self, link: Link) -> Iterator[Features]:
+        if not (needs := link.hello.features):
+            return
+        for sequence_id, seat in link.seats.items():
+            table = seat.sequence.table
+            if table.length > seat.features_end:
+                for start, data in self._features.read(table, needs, seat.features_end):
+                    yield Features(sequence_id, start, data)
+                seat.features_end = table.length
+
+    def _verdicts(self, link: Link) -> Iterator[Verdict]:
+        for sequence_id, seat in link.seats.items():
             sequence = seat.sequence
-            stepped = sequence.usage.steps > seat.step
+            if sequence.usage.steps == seat.step:
+                continue
+            # Pages are taken for the budget, so that no tree is refused for its own size.
             limit = link.node_limit(sequence)
-            if sequence.ended or limit < 1:
-                del link.seats[sequence_id]
-                events.append(Close(sequence_id))
-            elif stepped:
-                # Pages are taken for the budget, so that no tree is refused for its own size.
-                can_draft = seat.ready and len(sequence.pending) == 1  # not just preempted
-                if can_draft and sequence.table.reserve(len(sequence.tokens) + limit):
-                    seat.budget, link.deadline = limit, time.monotonic() + self._timeout
-                path, seat.drafted = sequence.last_path if seat.drafted else (), False
-                tokens = tuple(sequence.tokens[seat.length + len(path) :])
-                seat.length, seat.step = len(sequence.tokens), sequence.usage.steps
-                events.append(Verdict(sequence_id, seat.step, path, tokens, seat.budget))
-        return events
+            can_draft = seat.ready and len(sequence.pending) == 1  # not just preempted
+            if can_draft and sequence.table.reserve(len(sequence.tokens) + limit):
+                seat.budget, link.deadline = limit, time.monotonic() + self._timeout
+            path, seat.drafted = sequence.last_path if seat.drafted else (), False
+            tokens = tuple(sequence.tokens[seat.length + len(path) :])
+            seat.length, seat.step = len(sequence.tokens), sequence.usage.steps
+            yield Verdict(sequence_id, seat.step, path, tokens, seat.budget)
+
+
+def _closes(link: Link) -> Iterator[Close]:
+    for sequence_id, seat in list(link.seats.items()):
+        if seat.sequence.ended or link.node_limit(seat.sequence) < 1:
+            del link.seats[sequence_id]
+            yield Close(sequence_id)
+
+
+def _messages(events: list[VerifierEvent]) -> Iterator[list[VerifierEvent]]:
+    """As few as hold no more than two chunks of features each."""
+    message: list[VerifierEvent] = []
+    size = 0
+    for event in events:
+        message.append(event)
+        size += len(event.data) if isinstance(event, Features) else 0
+        if size >= CHUNK_BYTES:
+            yield message
+            message, size = [], 0
+    if message:
+        yield message
 
 
 def _open(link: Link, sequence: Sequence) -> Open:

@@ -17,6 +17,7 @@ from draftwire.rules import Rules
 from draftwire.shaping import Edits, Shaper
 from draftwire.tree import ROOT
 from verifier_svc.drafters import DrafterPool
+from verifier_svc.features import FeatureStore
 from verifier_svc.prompts import require_tokens
 from verifier_svc.scheduler import Batch, Scheduler
 from verifier_svc.sequence import Emit, Sequence
@@ -35,7 +36,10 @@ class Engine:
         self.scheduler = Scheduler(
             max_batch=settings.model.max_batch, prefill_chunk=target.prefill_chunk
         )
-        self.drafters = DrafterPool(vocab_size=target.vocab_size, timeout=settings.draft_timeout)
+        self._features = FeatureStore(target.pool.size, target.blueprint.width)
+        self.drafters = DrafterPool(
+            self._features, vocab_size=target.vocab_size, timeout=settings.draft_timeout
+        )
 
     def new_sequence(
         self,
@@ -75,12 +79,17 @@ class Engine:
 
     def step(self) -> None:
         batch = self.scheduler.next_batch()
+        self.target.tap(self._features.layers)
         logits = self.target.forward(batch.spans)  # [roots and nodes, vocab]
         shaped = edited(logits, _edits(batch, logits.shape[1]))
         trees, draws = [each.tree for each in batch.decoding], [*map(_draw, batch.decoding)]
         outcomes = self.target.device.sampler.verify(shaped, trees, draws)
         results = zip(batch.decoding, outcomes, batch.roots, strict=True)
-        self.target.move([self._commit(*each, logits) for each in results])
+        moves = [self._commit(*each, logits) for each in results]
+        self.target.move(moves)
+        if self._features.layers:
+            self._features.write(batch.spans, self.target.features())
+            self._features.move(moves)
 
     def _rules(self, request: Request, sample_index: int) -> Rules:
         require_tokens("stop_token_ids", request.stop_token_ids, self.target.vocab_size)

@@ -4,12 +4,19 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from typing import TYPE_CHECKING
 
 import grpc
 
 from draftwire.errors import ProtocolError, RequestError
 from draftwire.service import sender_to
-from draftwire.speculation import PROTOCOL_VERSION, Hello, VerifierEvent, Welcome
+from draftwire.speculation import (
+    MAX_FEATURE_LAYERS,
+    PROTOCOL_VERSION,
+    Hello,
+    VerifierEvent,
+    Welcome,
+)
 from draftwire.tree import MAX_NODES, MAX_PROPOSAL_TOKENS
 from draftwire.v1.generation_pb2 import (
     GenerateRequest,
@@ -24,6 +31,9 @@ from draftwire.wire import speculation as wire
 from draftwire.wire.generation import decode_request, encode_chunk, encode_model_info
 from verifier_svc.drafters import Dismissal, Link
 from verifier_svc.verifier import Verifier, require_loaded
+
+if TYPE_CHECKING:
+    from draftwire.model.runner import ModelRunner
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +83,7 @@ class SpeculationFront(SpeculationServiceServicer):
         verifier = await asyncio.shield(self._loaded)
         target, pool = verifier.engine.target, verifier.engine.drafters
         name = target.checkpoint.name
-        if reason := _mismatch(hello, name, target.checkpoint.tokenizer_fingerprint):
+        if reason := _mismatch(hello, target):
             log.warning("refused drafter %s: %s", context.peer(), reason)
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, reason)
 
@@ -105,11 +115,25 @@ async def _read(messages: AsyncIterator[SpeculateRequest], verifier: Verifier, l
         link.send(Dismissal(grpc.StatusCode.OK, ""))
 
 
-def _mismatch(hello: Hello, model: str, fingerprint: str) -> str | None:
+def _mismatch(hello: Hello, target: "ModelRunner") -> str | None:
+    model, layers, width = (
+        target.checkpoint.name,
+        target.blueprint.kv.layers,
+        target.blueprint.width,
+    )
     if hello.protocol_version != PROTOCOL_VERSION:
         return f"the drafter speaks protocol {hello.protocol_version}, not {PROTOCOL_VERSION}"
-    if hello.tokenizer_fingerprint != fingerprint:
+    if hello.tokenizer_fingerprint not in ("", target.checkpoint.tokenizer_fingerprint):
         return f"the draft model's tokenizer differs from that of the target, {model}"
     if not hello.max_nodes:
         return "the drafter's hello allows no nodes"
+    if not (needs := hello.features):
+        return None
+    if (needs.target_layers, needs.width) != (layers, width):
+        return (
+            f"the draft is for a target of {needs.target_layers} layers of width {needs.width},"
+            f" and {model} has {layers} of width {width}"
+        )
+    if not 0 < len(needs.layers) <= MAX_FEATURE_LAYERS or max(needs.layers) > layers + 1:
+        return f"the drafter must ask for 1 to {MAX_FEATURE_LAYERS} of layers 0 to {layers + 1}"
     return None

@@ -16,6 +16,10 @@ class VerifierSettings:
     http_port: int = 8000
     draft_timeout: float = 10.0
 
+    @property
+    def name(self) -> str:
+        return self.model.name
+
     def __post_init__(self) -> None:
         require_range("--draft-timeout", self.draft_timeout, 0.01, 3600)
         ports = {

@@ -1,6 +1,5 @@
 """Checks greedy answers against transformers. Both engines run in this thread, with no gRPC."""
 
-from concurrent.futures import Future
 from functools import partial
 from random import Random
 from typing import Any
@@ -43,8 +42,7 @@ def generate(
     link = Link("in process", hello, inbox.append)
     welcome = Welcome(settings.name, target.vocab_size, MAX_NODES, MAX_PROPOSAL_TOKENS)
     send = partial(engine.drafters.receive, link)
-    # No request here has a guide.
-    session = Session(drafter, welcome, send, np.random.default_rng(0), lambda _: Future())
+    session = Session(drafter, welcome, send, np.random.default_rng(0))
     engine.drafters.attach(link)
 
     sequences: list[Sequence] = []

@@ -6,8 +6,8 @@ from itertools import takewhile
 from torch import Tensor
 
 from drafter_svc.drafter import Drafter, Sequence
-from drafter_svc.growth import Node, TreeBuilder
-from drafter_svc.guessing import guess
+from drafter_svc.growth import Node
+from drafter_svc.guessing import Levels, grow
 from drafter_svc.settings import TreeLimits
 from draftwire.batch import Span
 from draftwire.model.runner import ModelRunner
@@ -36,12 +36,9 @@ class ModelDrafter(Drafter):
         self._states[sequence] = _State(PageTable(self.model.pool, sequence.cache_salt))
 
     def reserve(self, sequence: Sequence) -> bool:
-        # A node that was run keeps its slot even if better ones then push it out of the tree.
-        levels = range(1, min(self._limits.max_depth, sequence.budget))
-        slots = sum(min(self._limits.max_children**d, sequence.budget - d) for d in levels)
         table = self._states[sequence].table
         table.reuse(sequence.tokens)
-        return table.reserve(len(sequence.tokens) + slots)
+        return table.reserve(len(sequence.tokens) + self._tentative_slots(sequence))
 
     def catch_up(self, sequences: list[Sequence]) -> list[Sequence]:
         spans, caught_up, room = [], [], self.model.prefill_chunk
@@ -60,19 +57,14 @@ class ModelDrafter(Drafter):
 
     def draft(self, sequences: list[Sequence]) -> list[Tree]:
         """Runs one pass for each level, over all the sequences that are still growing."""
-        builders = {each: TreeBuilder(self._limits, each.budget) for each in sequences}
-        levels = {each: [builder.root] for each, builder in builders.items()}
-        while levels:
-            logits = self._forward([self._span(*level) for level in levels.items()])
-            parents = [(each, node) for each, nodes in levels.items() for node in nodes]
-            paths = [(each, node.path) for each, node in parents]
-            guessed = guess(self.model.device.sampler, logits, paths)
-            for (each, node), guesses in zip(parents, guessed, strict=True):
-                builders[each].expand(node, guesses)
-            levels = {each: nodes for each in levels if (nodes := builders[each].next_level())}
-        for each, builder in builders.items():
+
+        def logits_of(levels: Levels) -> Tensor:
+            return self._forward([self._span(*level) for level in levels.items()])
+
+        builders = grow(self.model.device.sampler, self._limits, sequences, logits_of)
+        for each, builder in zip(sequences, builders, strict=True):
             self._states[each].sent = builder.nodes()
-        return [builder.tree() for builder in builders.values()]
+        return [builder.tree() for builder in builders]
 
     def rollback(self, sequence: Sequence, path: tuple[int, ...]) -> None:
         state = self._states[sequence]
@@ -83,6 +75,9 @@ class ModelDrafter(Drafter):
 
     def close(self, sequence: Sequence) -> None:
         self._states.pop(sequence).table.release()
+
+    def _tentative_slots(self, sequence: Sequence) -> int:
+        return self._limits.most_expanded(sequence.budget)
 
     def _forward(self, spans: list[Span]) -> Tensor:
         self.model.move(self._moves)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
+from draftwire.batch import PAGE_SIZE
 from draftwire.model.blueprint import KvShape
-from draftwire.pages import PAGE_SIZE, Move
+from draftwire.pages import Move
 
 
 class KvCache:

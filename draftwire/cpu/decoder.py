@@ -29,16 +29,23 @@ class Decoder:
         tables = blueprint.rotary(context).items()
         self._rotary = {key: (cos.numpy(), sin.numpy()) for key, (cos, sin) in tables}
 
-    def run(self, spans: Sequence[Span], cache: KvCache) -> Tensor:
-        """Returns [sum of the spans' logit_rows, vocab]."""
+    def run(self, spans: Sequence[Span], cache: KvCache, taps: dict[int, Tensor]) -> Tensor:
+        """Returns [sum of the spans' logit_rows, vocab], and fills each tap's [rows, width]."""
         layout = Layout.of(spans)
         at, packed = layout.positions, layout.packed()
         hidden = layers.as_rows(self._embed([token for span in spans for token in span.tokens], at))
         rotary: dict[str | None, Any] = {
             key: (cos[at], sin[at]) for key, (cos, sin) in self._rotary.items()
         }
-        for plan, layer, kv in zip(self._plan.layers, self._layers, cache.layers, strict=True):
-            layer.apply(hidden, rotary.get(plan.attention.rope), packed, *kv)
+        states, depth = torch.from_numpy(hidden), len(self._layers)
+        for index, (plan, layer) in enumerate(zip(self._plan.layers, self._layers, strict=True)):
+            if index in taps:
+                taps[index].copy_(states)
+            layer.apply(hidden, rotary.get(plan.attention.rope), packed, *cache.layers[index])
+        if depth in taps:
+            taps[depth].copy_(states)
+        if depth + 1 in taps:
+            taps[depth + 1].copy_(layers.apply(self._final_norm, states))
 
         starts = zip(spans, layout.row_starts.tolist(), strict=False)
         rows = [start + row for span, start in starts for row in span.rows_with_logits]
@@ -73,7 +80,13 @@ class Decoder:
 
     def _mixture(self, plan: Mixture) -> Any:
         router, experts = self._linear(plan.router), [self._mlp(each) for each in plan.experts]
-        return native.kernels.Mixture(router.packed, experts, plan.top_k, plan.renormalise)
+        grouping, shared = None, self._mlp(plan.shared) if plan.shared else None
+        if rule := plan.grouping:
+            bias = self._weights.vector(rule.bias).tolist()
+            grouping = native.kernels.Grouping(bias, rule.groups, rule.kept, rule.scale)
+        return native.kernels.Mixture(
+            router.packed, experts, plan.top_k, plan.renormalise, grouping, shared
+        )
 
     def _mlp(self, plan: Mlp) -> Any:
         return layers.mlp(self._linear(plan.up), self._linear(plan.down), plan.activation)

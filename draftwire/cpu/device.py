@@ -1,6 +1,6 @@
 """The CPU as a device: weights as they are stored, and fp32 for all else."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import psutil
 import torch
@@ -10,8 +10,9 @@ from draftwire.batch import Span
 from draftwire.cpu import native
 from draftwire.cpu.cache import KvCache
 from draftwire.cpu.decoder import Decoder
+from draftwire.cpu.layers import Linear
 from draftwire.cpu.sampling import CpuSampler
-from draftwire.model.blueprint import Blueprint, KvShape
+from draftwire.model.blueprint import Blueprint
 from draftwire.model.device import Capacity, Device, Model
 from draftwire.model.weights import Weights
 from draftwire.pages import Move
@@ -19,14 +20,18 @@ from draftwire.settings import Dtype
 
 
 class CpuModel(Model):
-    def __init__(self, decoder: Decoder, shape: KvShape) -> None:
-        self._decoder, self._shape = decoder, shape
+    def __init__(self, decoder: Decoder, blueprint: Blueprint) -> None:
+        self._decoder, self._plan = decoder, blueprint
 
     def allocate(self, capacity: Capacity) -> None:
-        self._cache = KvCache(self._shape, capacity.pages)
+        self._cache = KvCache(self._plan.kv, capacity.pages)
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
-        return self._decoder.run(spans, self._cache)
+        rows = sum(len(span.tokens) for span in spans)
+        self.features = torch.empty(len(self.taps), rows, self._plan.width, dtype=torch.bfloat16)
+        return self._decoder.run(
+            spans, self._cache, dict(zip(self.taps, self.features, strict=True))
+        )
 
     def move(self, paths: Sequence[Sequence[Move]]) -> None:
         self._cache.move([move for path in paths for move in path])
@@ -36,6 +41,7 @@ class CpuDevice(Device):
     description = f"{native.INSTRUCTION_SETS[0]} kernels on {native.THREADS} threads"
     sampler = CpuSampler()
     prefill_chunk = 96
+    where = torch.device("cpu")
 
     def __init__(self) -> None:
         # The kernels have their own threads, which torch's would fight by spinning while idle.
@@ -51,7 +57,10 @@ class CpuDevice(Device):
     def synchronize(self) -> None:
         pass
 
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        return Linear(weight if weight.dtype == torch.bfloat16 else weight.float(), bias)
+
     def load(
         self, blueprint: Blueprint, weights: Weights, dtype: torch.dtype, context: int
     ) -> Model:
-        return CpuModel(Decoder(blueprint, weights, dtype, context), blueprint.kv)
+        return CpuModel(Decoder(blueprint, weights, dtype, context), blueprint)

@@ -9,10 +9,10 @@ import math
 import torch
 from torch import Tensor
 
+from draftwire.batch import PAGE_SIZE
 from draftwire.cuda.batch import PaddedBatch
 from draftwire.cuda.jit import jit, tl, triton
 from draftwire.cuda.layers import soft_capped
-from draftwire.pages import PAGE_SIZE
 
 NO_WINDOW = 2**30
 PAGE = tl.constexpr(PAGE_SIZE)

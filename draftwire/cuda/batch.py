@@ -14,8 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from draftwire.batch import Span
-from draftwire.pages import PAGE_SIZE
+from draftwire.batch import PAGE_SIZE, Span
 from draftwire.tree import MAX_NODES
 
 STRETCH_STEP = 64  # slots; a stretch is a multiple of it
@@ -62,6 +61,7 @@ class Tile(NamedTuple):
 class Packed(NamedTuple):
     bucket: int
     words: NDArray[np.int32]  # for the start of the buffer
+    rows: int
     logit_rows: int
 
 
@@ -137,7 +137,9 @@ class Packer:
 
         bucket = next(each for each in self.buckets if self._holds(each, len(rows), len(tiles)))
         tables = _columns(rows, bucket), _columns(items, self._most_items(bucket))
-        return Packed(bucket, np.concatenate([*tables, np.array(heap, np.int32)]), logit_rows)
+        return Packed(
+            bucket, np.concatenate([*tables, np.array(heap, np.int32)]), len(rows), logit_rows
+        )
 
     def _most_items(self, bucket: int) -> int:
         return min(bucket, self.max_batch + bucket // self.tile_rows) + self.spare_items

@@ -23,7 +23,8 @@ class Linear(NamedTuple):
     bias: Tensor | None
 
 
-class Mlp(NamedTuple):
+@dataclass(frozen=True)
+class Mlp:
     up: Linear
     down: Linear
     activation: plans.Activation
@@ -66,26 +67,29 @@ class Decoder:
         self._layers = [self._layer(each) for each in blueprint.layers]
         self._final_norm = self._norm(blueprint.final_norm)
 
-    def run(self, batch: PaddedBatch, cache: Tensor, out: Tensor) -> None:
-        """Writes each row's last hidden state. `cache` is [layers, 2, slots, kv_heads, head_dim].
+    def run(self, batch: PaddedBatch, cache: Tensor, out: Tensor, taps: dict[int, Tensor]) -> None:
+        """Writes each row's last hidden state to `out`, and those of the taps.
 
-        The launches depend on shapes alone, so a graph of them serves every batch of its bucket.
+        `cache` is [layers, 2, slots, kv_heads, head_dim]. The launches depend on shapes alone, so
+        a graph of them serves every batch of its bucket.
         """
-        residual = self._embed(batch.rows)
+        residual, depth = self._embed(batch.rows), len(self._layers)
         # What a half of a layer gives joins the residual in the launch of the next norm.
         delta, delta_norm = torch.zeros_like(residual, dtype=self._dtype), None
-        for layer, kv in zip(self._layers, cache, strict=True):
-            plan, x = (
-                layer.attention,
-                add_and_norm(residual, delta, delta_norm, layer.attention_norm),
-            )
-            qkv = linear(x, *layer.qkv).view(len(x), -1, kv.shape[-1])
+        for index, (layer, kv) in enumerate(zip(self._layers, cache, strict=True)):
+            x = add_and_norm(residual, delta, delta_norm, layer.attention_norm)
+            if index in taps:
+                taps[index].copy_(residual)
+            plan, qkv = layer.attention, linear(x, *layer.qkv).view(len(x), -1, kv.shape[-1])
             rotate_and_store(qkv, batch.rows, kv, layer.rotary, layer.head_norms)
             mixed = attend(qkv, batch, kv, scale=plan.scale, window=plan.window, cap=plan.cap)
             delta = linear(mixed, *layer.output)
             x = add_and_norm(residual, delta, layer.attention_out_norm, layer.mlp_norm)
             delta, delta_norm = layer.mlp(x), layer.mlp_out_norm
         out.copy_(add_and_norm(residual, delta, delta_norm, self._final_norm))
+        for index, state in ((depth, residual), (depth + 1, out)):
+            if index in taps:
+                taps[index].copy_(state)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = linear(hidden, self.head)
@@ -120,13 +124,16 @@ class Decoder:
         return Mlp(self._linear(plan.up), self._linear(plan.down), plan.activation)
 
     def _mixture(self, plan: plans.Mixture) -> Mixture:
+        router, rule = self._linear(plan.router).weight, plan.grouping
         return Mixture(
-            self._linear(plan.router).weight,
+            router.float() if rule else router,
             self._stack([each.up for each in plan.experts]),
             self._stack([each.down for each in plan.experts]),
             plan.experts[0].activation,
             plan.top_k,
             plan.renormalise,
+            (self._place(self._weights.vector(rule.bias)), rule) if rule else None,
+            self._mlp(plan.shared) if plan.shared else None,
         )
 
     def _stack(self, parts: list[plans.Projection]) -> Tensor:

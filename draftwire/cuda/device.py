@@ -1,15 +1,16 @@
 """A GPU as a device: every pass is one copy to a static buffer, and one replay of a CUDA graph."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
-from draftwire.batch import Span
+from draftwire.batch import PAGE_SIZE, Span
 from draftwire.cuda.attention import tile_rows
 from draftwire.cuda.batch import Packed, Packer
 from draftwire.cuda.decoder import Decoder
@@ -19,7 +20,7 @@ from draftwire.cuda.sampling import CudaSampler, upload
 from draftwire.model.blueprint import Blueprint, Mixture, Mlp
 from draftwire.model.device import Capacity, Device, Model
 from draftwire.model.weights import Weights
-from draftwire.pages import PAGE_SIZE, Move
+from draftwire.pages import Move
 from draftwire.settings import Dtype
 
 ROWS_PER_SEQUENCE = 33  # a root and 32 nodes; a batch of larger trees takes more than one pass
@@ -45,20 +46,34 @@ class CudaModel(Model):
         )
         self.cache = head.new_empty((shape.layers, 2, slots, shape.kv_heads, shape.head_dim))
         self._hidden = head.new_empty((packer.max_rows, plan.width))
-        # Zeros are all padding, so the runs that capturing needs leave the cache alone.
         self._buffer = torch.zeros(packer.buffer_words, dtype=torch.int32, device=gpu.device)
         self._batches = {rows: packer.view(self._buffer, rows) for rows in packer.buckets}
-        # The largest comes first, and the others reuse its memory.
-        self._graphs = {
-            rows: gpu.capture(partial(self._decoder.run, batch, self.cache, self._hidden[:rows]))
-            for rows, batch in reversed(self._batches.items())
-        }
+        self.tap(())
         # torch keeps what is freed. So this claims what a full batch will need, before the other
         # service on this GPU can count it as free.
         head.new_empty(_sampling_bytes(plan, head.dtype, capacity.max_batch), dtype=torch.uint8)
 
+    def tap(self, taps: tuple[int, ...]) -> None:
+        """Records the graphs anew, so that a model with no taps pays nothing for them."""
+        self.taps, self._graphs = taps, {}
+        self._tapped = self._hidden.new_empty(
+            (len(taps), *self._hidden.shape), dtype=torch.bfloat16
+        )
+        self._buffer.zero_()  # all padding, so the runs that capturing needs leave the cache alone
+        # The largest comes first, and the others reuse its memory.
+        for rows, batch in reversed(self._batches.items()):
+            outputs = self._hidden[:rows], dict(zip(taps, self._tapped[:, :rows], strict=True))
+            run = partial(self._decoder.run, batch, self.cache, *outputs)
+            self._graphs[rows] = self.gpu.capture(run)
+
     def forward(self, spans: Sequence[Span]) -> Tensor:
-        logits = [self.replay(each) for each in self._packer.passes(spans)]
+        logits, features = [], []
+        for packed in self._packer.passes(spans):
+            logits.append(self.replay(packed))
+            if self.taps:
+                features.append(self._tapped[:, : packed.rows].clone())
+        if features:
+            self.features = torch.cat(features, 1)
         return logits[0] if len(logits) == 1 else torch.cat(logits)
 
     def move(self, paths: Sequence[Sequence[Move]]) -> None:
@@ -80,6 +95,7 @@ class CudaDevice(Device):
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu, self.description, self.sampler = gpu, gpu.name, CudaSampler(gpu)
+        self.where = gpu.device
         # A draft may load first, and must leave room for a target on the same GPU.
         self.draft_kv_bytes = gpu.total_memory // 16
 
@@ -102,6 +118,11 @@ class CudaDevice(Device):
 
     def synchronize(self) -> None:
         self.gpu.synchronize()
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        weight = weight.to(self.where)
+        bias = None if bias is None else bias.to(weight)
+        return lambda x: linear(x.to(weight.dtype), weight, bias).float()
 
     def load(
         self, blueprint: Blueprint, weights: Weights, dtype: torch.dtype, context: int

@@ -4,6 +4,7 @@ A pair is a row and one of its experts, and is numbered row * top_k + rank. Each
 walk its list of pairs, and end at once if that is empty: only the chosen weights are read.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,8 @@ from torch.nn.functional import linear
 
 from draftwire.cuda.jit import jit, jit_for_any, tl, triton
 from draftwire.cuda.layers import activate
-from draftwire.model.blueprint import Activation
+from draftwire.model.blueprint import Activation, Grouping
+from draftwire.ops.routing import route_in_groups
 
 LOWEST = tl.constexpr(-3e38)
 
@@ -24,14 +26,25 @@ class Mixture(NamedTuple):
     activation: Activation
     top_k: int
     renormalise: bool
+    grouping: tuple[Tensor, Grouping] | None = None  # with its bias
+    shared: Callable[[Tensor], Tensor] | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        chosen, shares = route(linear(x, self.router), self.top_k, renormalise=self.renormalise)
+        chosen, shares = self._route(linear(x.to(self.router.dtype), self.router))
         groups = group(chosen, len(self.router))
         gate_up = _product(x, self.gate_up, groups, pairs_per_input=self.top_k, shares=None)
         active = activate(gate_up, self.activation, gated=True)
         outputs = _product(active, self.down, groups, pairs_per_input=1, shares=shares)
-        return outputs.view(len(x), self.top_k, -1).sum(1)
+        mixed = outputs.view(len(x), self.top_k, -1).sum(1)
+        return mixed + self.shared(x) if self.shared else mixed
+
+    def _route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.grouping:
+            return route(logits, self.top_k, renormalise=self.renormalise)
+        chosen, shares = route_in_groups(
+            logits, *self.grouping, self.top_k, renormalise=self.renormalise
+        )
+        return chosen.flatten().int(), shares.flatten()
 
 
 class Groups(NamedTuple):

@@ -68,6 +68,7 @@ def rotate_and_store(
         KV_HEADS=kv_heads,
         DIM=head_dim,
         HALF=half,
+        TURNED=rotary[0].shape[1] // 2 if rotary else 0,
         BLOCK_HEADS=block_heads,
         BLOCK_HALF=triton.next_power_of_2(half),
     )
@@ -172,32 +173,36 @@ def _rotate_and_store(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     HALF: tl.constexpr,
+    TURNED: tl.constexpr,  # how many pairs RoPE turns
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-    dims = tl.arange(0, BLOCK_HALF)[None, :]
-    within = dims < HALF
+    # Each lane takes two elements of a head, `gap` apart. Those that turn come first in the head.
+    lanes = tl.arange(0, BLOCK_HALF)[None, :]
+    within, turns, dims, gap = lanes < HALF, lanes < TURNED, lanes, HALF
+    if TURNED % HALF:
+        dims, gap = tl.where(turns, lanes, lanes + TURNED), tl.where(turns, TURNED, HALF - TURNED)
     live = within & (head < HEADS + 2 * KV_HEADS) & (tl.load(splits + row) > 0)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
 
-    source, paired = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + dims, dims < DIM - HALF
-    raw_low, raw_high = tl.load(source, live, 0.0), tl.load(source + HALF, live & paired, 0.0)
+    source, paired = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + dims, lanes < DIM - HALF
+    raw_low, raw_high = tl.load(source, live, 0.0), tl.load(source + gap, live & paired, 0.0)
     low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
     if query_norm is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / DIM + epsilon)
         low *= scale * _either(is_query, query_norm + dims, key_norm + dims, within)
-        high *= scale * _either(is_query, query_norm + HALF + dims, key_norm + HALF + dims, paired)
+        high *= scale * _either(is_query, query_norm + gap + dims, key_norm + gap + dims, paired)
     if cosines is not None:
-        angle = tl.load(positions + row).to(tl.int64) * DIM + dims
-        cos, sin = tl.load(cosines + angle, within, 0.0), tl.load(sines + angle, within, 0.0)
+        angle = tl.load(positions + row).to(tl.int64) * 2 * TURNED + lanes
+        cos, sin = tl.load(cosines + angle, turns, 1.0), tl.load(sines + angle, turns, 0.0)
         low, high = low * cos - high * sin, high * cos + low * sin
 
     key = (tl.load(addresses + row).to(tl.int64) * KV_HEADS + head - HEADS) * DIM + dims
-    _store_halves(source, low, high, live & is_query, paired, HALF)
-    _store_halves(keys + key, low, high, live & ~is_query & ~is_value, paired, HALF)
-    _store_halves(values + key - KV_HEADS * DIM, raw_low, raw_high, live & is_value, paired, HALF)
+    _store_halves(source, low, high, live & is_query, paired, gap)
+    _store_halves(keys + key, low, high, live & ~is_query & ~is_value, paired, gap)
+    _store_halves(values + key - KV_HEADS * DIM, raw_low, raw_high, live & is_value, paired, gap)
 
 
 @jit
@@ -213,7 +218,7 @@ def _store_halves(
     high: tl.tensor,
     live: tl.tensor,
     paired: tl.tensor,
-    HALF: tl.constexpr,
+    gap: tl.tensor,
 ) -> None:
     tl.store(to, low, live)
-    tl.store(to + HALF, high, live & paired)
+    tl.store(to + gap, high, live & paired)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from draftwire.pages import PAGE_SIZE
+from draftwire.batch import PAGE_SIZE
 
-Rotary = tuple[Tensor, Tensor]  # cosines and sines, each [positions, head_dim]
+Rotary = tuple[Tensor, Tensor]  # cosines and sines, each [positions, how much of a head turns]
 
 
 class Activation(Enum):
@@ -64,13 +64,28 @@ class Mlp:
 
 
 @dataclass(frozen=True)
+class Grouping:
+    """DeepSeek-V3's routing. An expert's score is a sigmoid, and its share `scale` times that.
+
+    Experts are picked by score plus bias, from the `kept` groups whose best two sum highest.
+    """
+
+    bias: Parameter
+    groups: int
+    kept: int
+    scale: float
+
+
+@dataclass(frozen=True)
 class Mixture:
-    """A row's `top_k` experts get a softmax over all or, with `renormalise`, over themselves."""
+    """Scores are a softmax, unless grouped. With `renormalise`, a row's `top_k` sum to 1."""
 
     router: Projection
     experts: tuple[Mlp, ...]
     top_k: int
     renormalise: bool
+    grouping: Grouping | None = None
+    shared: Mlp | None = None  # runs for every row, and is added
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What the model runner needs of a device, and the choice of one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -27,6 +27,13 @@ class Capacity:
 class Model(ABC):
     """A loaded model."""
 
+    taps: tuple[int, ...] = ()
+    features: Tensor  # of the last pass, in bf16: [taps, rows, width]
+
+    def tap(self, taps: tuple[int, ...]) -> None:
+        """Has later passes keep these hidden states, numbered as FeatureNeeds describes."""
+        self.taps = taps
+
     @abstractmethod
     def allocate(self, capacity: Capacity) -> None:
         """Makes the KV cache and all else that a pass needs. It is called once, before any."""
@@ -45,6 +52,7 @@ class Model(ABC):
 
 class Device(ABC):
     description: str
+    where: torch.device
     sampler: Sampler
     prefill_chunk: int  # the default
     draft_kv_bytes: int | None = None  # the most that a draft's KV takes by default
@@ -65,6 +73,10 @@ class Device(ABC):
     @abstractmethod
     def synchronize(self) -> None:
         """Waits for all the work that has been asked for."""
+
+    @abstractmethod
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        """One matrix product on its own, for a draft head. It takes and gives fp32 rows."""
 
     @abstractmethod
     def load(

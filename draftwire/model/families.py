@@ -10,6 +10,7 @@ from draftwire.model.blueprint import Activation
 FAMILIES = {
     "gemma2": "hidden_activation",
     "gemma3_text": "hidden_activation",
+    "glm4_moe": "hidden_act",
     "gpt2": "activation_function",
     "llama": "hidden_act",
     "mistral": "hidden_act",
@@ -76,6 +77,12 @@ def tensor_name(config: Any, stored: str) -> str | None:
     return stored
 
 
+def is_prediction_layer(config: Any, name: str) -> bool:
+    """Whether a tensor is of the layers that GLM-4.5 keeps after its last, for drafting."""
+    layer = re.match(r"model\.layers\.(\d+)\.", name) if config.model_type == "glm4_moe" else None
+    return bool(layer and 0 <= int(layer[1]) - config.num_hidden_layers < config.num_mtp_layers)
+
+
 def _objections(whole: Any, config: Any) -> Iterator[str]:
     if config.model_type not in FAMILIES:
         known = ", ".join(sorted([*FAMILIES, *MULTIMODAL]))
@@ -94,6 +101,11 @@ def _objections(whole: Any, config: Any) -> Iterator[str]:
     experts = getattr(config, "num_local_experts", 0)
     if experts and not 0 < config.num_experts_per_tok <= experts:
         yield f"its num_experts_per_tok is {config.num_experts_per_tok}, with {experts} experts"
+    if config.model_type == "glm4_moe":
+        size, spare = divmod(experts, config.n_group)
+        enough = config.num_experts_per_tok <= size * config.topk_group <= experts
+        if spare or size < 2 or not enough:
+            yield f"its n_group and topk_group do not suit its {experts} experts"
 
 
 def _attention_objections(config: Any) -> Iterator[str]:

@@ -1,7 +1,8 @@
 """Sizes the KV cache from the memory that is free."""
 
+from draftwire.batch import PAGE_SIZE
 from draftwire.errors import StartupError
-from draftwire.pages import PAGE_SIZE, pages_for
+from draftwire.pages import pages_for
 from draftwire.settings import MEMORY_FRACTION, ModelSettings
 
 

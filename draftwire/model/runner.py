@@ -3,17 +3,19 @@
 import logging
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from draftwire.batch import Span
+from draftwire.batch import PAGE_SIZE, Span
 from draftwire.model.checkpoint import Checkpoint
 from draftwire.model.device import Capacity, Model, open_device
 from draftwire.model.memory import plan_memory
 from draftwire.model.skeleton import blueprint_of
 from draftwire.model.weights import Weights
 from draftwire.ops.sampling import Draw
-from draftwire.pages import PAGE_SIZE, Move, PagePool, PageTable
+from draftwire.pages import Move, PagePool, PageTable
 from draftwire.sampling import Sampling
 from draftwire.settings import ModelSettings
 from draftwire.tree import Tree
@@ -35,7 +37,7 @@ class ModelRunner:
         self.vocab_size: int = self.checkpoint.config.vocab_size
         self.prefill_chunk = settings.prefill_chunk or self.device.prefill_chunk
         with self.checkpoint.reading():
-            self._blueprint = blueprint_of(self.checkpoint.config)
+            self.blueprint = blueprint_of(self.checkpoint.config)
             self.model, self.dtype, context = self._load(progress)
             # Measured again, since the other service may have loaded onto this device meanwhile.
             pages, self.max_context = self._plan(self.dtype, context, parameters=0)
@@ -58,6 +60,15 @@ class ModelRunner:
             self.device.synchronize()
         return logits
 
+    def tap(self, taps: tuple[int, ...]) -> None:
+        """Has later passes keep these hidden states, numbered as FeatureNeeds describes."""
+        if taps != self.model.taps:
+            self.model.tap(taps)
+
+    def features(self) -> NDArray[np.int16]:
+        """The bits of the last pass's tapped states, in bf16: [taps, rows, width]."""
+        return self.model.features.cpu().view(torch.int16).numpy()
+
     def move(self, paths: Sequence[Sequence[Move]]) -> None:
         """Makes the moves of several sequences, each as one `PageTable.keep` gave them."""
         if paths := [path for path in paths if path]:
@@ -65,7 +76,7 @@ class ModelRunner:
 
     def _load(self, progress: Callable[[str], None]) -> tuple[Model, torch.dtype, int]:
         """The model, the type of its weights, and the longest context that it is ready for."""
-        blueprint, config, asked = self._blueprint, self.checkpoint.config, self._settings.dtype
+        blueprint, config, asked = self.blueprint, self.checkpoint.config, self._settings.dtype
         # What cannot fit is refused before the download, when only the config tells the type.
         self._plan(config.dtype, blueprint.context, parameters=blueprint.parameters)
         weights = Weights(self.checkpoint.weight_files(progress), config, asked, progress)
@@ -79,7 +90,7 @@ class ModelRunner:
         self, stored: torch.dtype | None, context: int, *, parameters: int
     ) -> tuple[int, int]:
         """The KV pages and the context that fit, with so many parameters still to be loaded."""
-        settings, device, blueprint = self._settings, self.device, self._blueprint
+        settings, device, blueprint = self._settings, self.device, self.blueprint
         dtype, kv_dtype = device.dtypes(settings.dtype, stored)
         working = device.working_bytes(blueprint, dtype, settings.max_batch, self.prefill_chunk)
         return plan_memory(

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from draftwire.model.blueprint import (
     Attention,
     Blueprint,
+    Grouping,
     KvShape,
     Layer,
     Mixture,
@@ -103,7 +104,8 @@ class _LlamaReader(_Reader):
         layers, head_dim = tuple(map(self.layer, body.layers)), body.layers[0].self_attn.head_dim
         ropes = {layer.attention.rope for layer in layers if layer.attention.rope}
         rotary = partial(_rotary_tables, type(body.rotary_emb)(config), ropes)
-        if any(cos.shape[-1] != head_dim for cos, _ in rotary(1).values()):
+        is_partial = any(cos.shape[-1] != head_dim for cos, _ in rotary(1).values())
+        if is_partial and config.model_type != "glm4_moe":  # transformers would fail on it
             raise ValueError("its RoPE turns only a part of each head")
         return Blueprint(
             **self.common(),
@@ -160,11 +162,20 @@ class _LlamaReader(_Reader):
             down = Parameter(f"{name}.down_proj.weight", (width, inner))
             return Mlp(Projection((gate, up)), Projection((down,)), self.activation)
 
+        grouping, shared, config = None, None, self.config
+        if config.model_type == "glm4_moe":
+            bias = self.parameter(stock.gate, "e_score_correction_bias")
+            grouping = Grouping(
+                bias, config.n_group, config.topk_group, config.routed_scaling_factor
+            )
+            shared = self.mlp(stock.shared_experts)
         return Mixture(
             self.projection(stock.gate),
             tuple(map(expert, range(count))),
-            self.config.num_experts_per_tok,
-            renormalise=self.config.model_type == "mixtral" or self.config.norm_topk_prob,
+            config.num_experts_per_tok,
+            renormalise=config.model_type == "mixtral" or config.norm_topk_prob,
+            grouping=grouping,
+            shared=shared,
         )
 
     def norm(self, stock: Any) -> Norm:

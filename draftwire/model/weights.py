@@ -9,7 +9,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from draftwire.model.blueprint import Blueprint, Norm, Parameter, Projection
-from draftwire.model.families import tensor_name
+from draftwire.model.families import is_prediction_layer, tensor_name
 from draftwire.settings import Dtype
 
 FORMATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -47,8 +47,10 @@ class Weights:
 
     def norm(self, plan: Norm) -> tuple[Tensor, Tensor | None]:
         """The weight and the bias in fp32, since adding the offset would round a shorter type."""
-        bias = self._take(plan.bias).to(torch.float32, copy=True) if plan.bias else None
-        return self._take(plan.weight).float() + plan.offset, bias
+        return self.vector(plan.weight) + plan.offset, self.vector(plan.bias) if plan.bias else None
+
+    def vector(self, parameter: Parameter) -> Tensor:
+        return self._take(parameter).to(torch.float32, copy=True)
 
     def is_tied(self, blueprint: Blueprint) -> bool:
         return blueprint.tied and not self._has_head
@@ -78,7 +80,7 @@ def _index(files: list[Path], config: Any) -> dict[str, _Entry]:
         with safe_open(file, "pt") as tensors:
             names = {stored: tensor_name(config, stored) for stored in tensors.offset_keys()}
             for stored, name in names.items():
-                if name is None:
+                if name is None or is_prediction_layer(config, name):
                     continue
                 header = tensors.get_slice(stored)
                 if (kind := header.get_dtype()) not in FORMATS:
@@ -91,6 +93,7 @@ def _index(files: list[Path], config: Any) -> dict[str, _Entry]:
 
 def _projections_dtype(entries: dict[str, _Entry]) -> torch.dtype:
     """The type that holds every matrix and its bias exactly, whatever the config claims."""
-    owners = {name.rpartition(".")[0] for name, entry in entries.items() if entry.is_matrix}
-    found = {entry.dtype for name, entry in entries.items() if name.rpartition(".")[0] in owners}
+    matrices = [name for name, entry in entries.items() if entry.is_matrix]
+    biases = {name.removesuffix("weight") + "bias" for name in matrices} & entries.keys()
+    found = {entries[name].dtype for name in (*matrices, *biases)}
     return found.pop() if len(found) == 1 else torch.float32

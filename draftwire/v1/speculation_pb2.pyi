@@ -90,11 +90,12 @@ class Hello(_message.Message):
     MAX_CONTEXT_FIELD_NUMBER: _builtins.int
     MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
     MAX_NODES_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """1 for this protocol."""
     tokenizer_fingerprint: _builtins.str
     """Must equal the target's: the hex SHA-256 of the JSON array of [token, id] pairs, sorted,
-    ASCII-escaped and without spaces.
+    ASCII-escaped and without spaces. Empty if the drafter has no vocabulary of its own.
     """
     max_context: _builtins.int
     """The most tokens that a sequence and its tree may hold together."""
@@ -102,6 +103,10 @@ class Hello(_message.Message):
     """The most sequences that may be open at once."""
     max_nodes: _builtins.int
     """The largest node budget that it has a use for."""
+    @_builtins.property
+    def features(self) -> Global___FeatureNeeds:
+        """Set if it drafts from the target's hidden states."""
+
     def __init__(
         self,
         *,
@@ -110,14 +115,49 @@ class Hello(_message.Message):
         max_context: _builtins.int = ...,
         max_sequences: _builtins.int = ...,
         max_nodes: _builtins.int = ...,
+        features: Global___FeatureNeeds | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["features", b"features"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_context", b"max_context", "max_nodes", b"max_nodes", "max_sequences", b"max_sequences", "protocol_version", b"protocol_version", "tokenizer_fingerprint", b"tokenizer_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "max_context", b"max_context", "max_nodes", b"max_nodes", "max_sequences", b"max_sequences", "protocol_version", b"protocol_version", "tokenizer_fingerprint", b"tokenizer_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Hello: _TypeAlias = Hello  # noqa: Y015
+
+@_typing.final
+class FeatureNeeds(_message.Message):
+    """Which of the target's hidden states a drafter needs, and the target that it takes this to be."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAYERS_FIELD_NUMBER: _builtins.int
+    TARGET_LAYERS_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    target_layers: _builtins.int
+    """Must be the number of the target's decoder layers."""
+    width: _builtins.int
+    """Must be the target's hidden size."""
+    @_builtins.property
+    def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """From 1 to 64 of them. k is the residual stream after k decoder layers, so 0 is the embedding.
+        target_layers + 1 is the last of these after the final norm.
+        """
+
+    def __init__(
+        self,
+        *,
+        layers: _abc.Iterable[_builtins.int] | None = ...,
+        target_layers: _builtins.int = ...,
+        width: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["layers", b"layers", "target_layers", b"target_layers", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FeatureNeeds: _TypeAlias = FeatureNeeds  # noqa: Y015
 
 @_typing.final
 class Welcome(_message.Message):
@@ -163,6 +203,7 @@ class VerifierEvent(_message.Message):
     OPEN_FIELD_NUMBER: _builtins.int
     VERDICT_FIELD_NUMBER: _builtins.int
     CLOSE_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     """Names the sequence from its open to its close, and is never used again on this stream."""
     @_builtins.property
@@ -177,6 +218,10 @@ class VerifierEvent(_message.Message):
     def close(self) -> Global___Close:
         """The drafter forgets the sequence."""
 
+    @_builtins.property
+    def features(self) -> Global___Features:
+        """The target has run over more committed tokens."""
+
     def __init__(
         self,
         *,
@@ -184,12 +229,13 @@ class VerifierEvent(_message.Message):
         open: Global___Open | None = ...,
         verdict: Global___Verdict | None = ...,
         close: Global___Close | None = ...,
+        features: Global___Features | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "event", b"event", "open", b"open", "verdict", b"verdict"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "event", b"event", "features", b"features", "open", b"open", "verdict", b"verdict"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "event", b"event", "open", b"open", "sequence_id", b"sequence_id", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "event", b"event", "features", b"features", "open", b"open", "sequence_id", b"sequence_id", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["open", "verdict", "close"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["open", "verdict", "close", "features"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
@@ -296,6 +342,35 @@ class Open(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Open: _TypeAlias = Open  # noqa: Y015
+
+@_typing.final
+class Features(_message.Message):
+    """The hidden states of committed positions. They follow on from the last ones sent, unless the
+    verifier has none for the positions between: it never runs the target for a drafter's sake.
+    Before a verdict with a budget, they reach the position before the root.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    """The first position, from 0."""
+    data: _builtins.bytes
+    """Little-endian bf16, [positions, layers in the hello's order, width]."""
+    def __init__(
+        self,
+        *,
+        start: _builtins.int = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Features: _TypeAlias = Features  # noqa: Y015
 
 @_typing.final
 class Verdict(_message.Message):

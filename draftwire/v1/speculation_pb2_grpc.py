@@ -50,7 +50,7 @@ class SpeculationServiceServicer:
         """Carries all of one drafter's sequences. The drafter sends a hello and gets a welcome. Then,
         for each sequence:
 
-        verifier: open, then a verdict after every step, and at last close
+        verifier: open, then features if asked for and a verdict after every step, and at last close
         drafter:  ready once it has caught up, then one tree for each verdict with a node budget
 
         The verifier gives no budget before ready, and always waits for a tree that it gave a budget

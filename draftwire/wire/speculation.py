@@ -1,6 +1,7 @@
 """The messages of SpeculationService."""
 
 from collections.abc import Iterable
+from dataclasses import asdict
 
 from draftwire.errors import ProtocolError
 from draftwire.rules import Rules
@@ -9,6 +10,8 @@ from draftwire.speculation import (
     Decline,
     Draft,
     DrafterEvent,
+    FeatureNeeds,
+    Features,
     Hello,
     Open,
     Ready,
@@ -22,19 +25,21 @@ from draftwire.wire.generation import decode_guide, decode_sampling, encode_guid
 
 
 def encode_hello(hello: Hello) -> pb.SpeculateRequest:
-    return pb.SpeculateRequest(hello=pb.Hello(**vars(hello)))
+    return pb.SpeculateRequest(hello=pb.Hello(**asdict(hello)))
 
 
 def decode_hello(message: pb.SpeculateRequest) -> Hello:
     if not message.HasField("hello"):
         raise ProtocolError("the first message must be a hello")
-    hello = message.hello
+    hello, asked = message.hello, message.hello.features
+    needs = FeatureNeeds(tuple(asked.layers), asked.target_layers, asked.width)
     return Hello(
         hello.tokenizer_fingerprint,
         hello.max_context,
         hello.max_sequences,
         hello.max_nodes,
         hello.protocol_version,
+        needs if hello.HasField("features") else None,
     )
 
 
@@ -60,6 +65,8 @@ def encode_verifier_events(events: Iterable[VerifierEvent]) -> pb.SpeculateRespo
                 message.verdict.CopyFrom(
                     pb.Verdict(step=step, path=path, tokens=tokens, node_budget=node_budget)
                 )
+            case Features(_, start, data):
+                message.features.start, message.features.data = start, data
             case Close():
                 message.close.SetInParent()
     return batch
@@ -77,6 +84,8 @@ def _decode_verifier_event(message: pb.VerifierEvent) -> VerifierEvent:
             verdict = message.verdict
             path, tokens = tuple(verdict.path), tuple(verdict.tokens)
             return Verdict(message.sequence_id, verdict.step, path, tokens, verdict.node_budget)
+        case "features":
+            return Features(message.sequence_id, message.features.start, message.features.data)
         case "close":
             return Close(message.sequence_id)
     raise ProtocolError("the verifier sent an event of an unknown kind")

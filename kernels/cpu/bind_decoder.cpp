@@ -72,11 +72,12 @@ void apply_layer(const DecoderLayer& layer, const Output& hidden,
   require(has_shape(hidden, {rows, size_t(layer.qkv.inputs)}), "hidden must be [rows, width]");
   require(fits(layer.query_norm, head_dim) && fits(layer.key_norm, head_dim),
           "a head's norm must be as wide as the head");
-  if (!rotary) return layer.apply(hidden.data(), nullptr, nullptr, layout, pages);
+  if (!rotary) return layer.apply(hidden.data(), {}, layout, pages);
   const auto& [cos, sin] = *rotary;
-  require(has_shape(cos, {rows, head_dim}) && has_shape(sin, {rows, head_dim}),
-          "cos and sin must be [rows, head_dim]");
-  layer.apply(hidden.data(), cos.data(), sin.data(), layout, pages);
+  const size_t turned = cos.shape(1);
+  require(turned <= head_dim && has_shape(cos, {rows, turned}) && has_shape(sin, {rows, turned}),
+          "cos and sin must be [rows, at most head_dim]");
+  layer.apply(hidden.data(), {cos.data(), sin.data(), int(turned)}, layout, pages);
 }
 
 }  // namespace

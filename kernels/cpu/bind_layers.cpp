@@ -87,9 +87,12 @@ void bind_layers(nb::module_& module) {
       .def("apply", apply_part<FeedForward>, "x"_a, out, WithoutGil());
   nb::class_<Mlp, FeedForward>(module, "Mlp")
       .def(nb::init<const Linear&, const Linear&, Activation>());
+  nb::class_<Grouping>(module, "Grouping").def(nb::init<std::vector<float>, int, int, float>());
   nb::class_<Mixture, FeedForward>(module, "Mixture")
-      .def(nb::init<const Linear&, const std::vector<const Mlp*>&, int, bool>(), "router"_a,
-           "experts"_a, "top_k"_a, "renormalise"_a);
+      .def(nb::init<const Linear&, const std::vector<const Mlp*>&, int, bool,
+                    std::optional<Grouping>, const Mlp*>(),
+           "router"_a, "experts"_a, "top_k"_a, "renormalise"_a, "grouping"_a = nb::none(),
+           "shared"_a = nb::none());
   module.def("activate", apply_activation, "activation"_a, "x"_a, out, WithoutGil());
   module.def("soft_cap", apply_soft_cap, "x"_a.noconvert(), "cap"_a, WithoutGil());
 }

@@ -24,9 +24,8 @@ struct DecoderLayer {
   std::shared_ptr<FeedForward> mlp;
   std::optional<Norm> mlp_out_norm;
 
-  // Updates `hidden` [rows, width] in place. cos and sin are [rows, head_dim], or null for no RoPE.
-  void apply(float* hidden, const float* cos, const float* sin, const Layout& layout,
-             const Pages& pages) const {
+  // Updates `hidden` [rows, width] in place.
+  void apply(float* hidden, Angles angles, const Layout& layout, const Pages& pages) const {
     const int rows = layout.rows(), width = qkv.inputs, stride = qkv.outputs;
     thread_local Scratch inputs, outputs;
     float *in = inputs.rows(rows, std::max(width, stride)),
@@ -40,7 +39,8 @@ struct DecoderLayer {
     qkv.apply(in, rows, out);
     if (query_norm) query_norm->apply_to_heads(out, rows, stride, shape.heads);
     if (key_norm) key_norm->apply_to_heads(out + output.inputs, rows, stride, pages.kv_heads);
-    if (cos) rotate(out, rows, stride, shape.heads + pages.kv_heads, pages.head_dim, cos, sin);
+    if (angles.turned)
+      rotate(out, rows, stride, shape.heads + pages.kv_heads, pages.head_dim, angles);
     attend(out, layout, pages, shape, in);
     output.apply(in, rows, out);
     add_out(attention_out_norm);

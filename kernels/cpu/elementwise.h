@@ -47,9 +47,12 @@ void soft_cap(float* x, int rows, int width, float cap);
 // sum += x, both [rows, width].
 void add(const float* x, int rows, int width, float* sum);
 
-// Rotates the first `heads` heads of each row in place, pairing element i with i + head_dim / 2.
-// cos and sin are [rows, head_dim].
-void rotate(float* x, int rows, int row_stride, int heads, int head_dim, const float* cos,
-            const float* sin);
+// Rotates the first `turned` elements of the first `heads` heads of each row in place, pairing
+// element i with i + turned / 2. cos and sin are [rows, turned].
+struct Angles {
+  const float *cos, *sin;
+  int turned;  // 0 for no RoPE
+};
+void rotate(float* x, int rows, int row_stride, int heads, int head_dim, Angles angles);
 
 }  // namespace draftwire

@@ -1,6 +1,7 @@
 // The second half of a decoder layer: one MLP, or a mixture of them.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "elementwise.h"
@@ -30,12 +31,19 @@ class Mlp final : public FeedForward {
   Activation activation_;
 };
 
-// Each row goes to the `top_k` experts that the router scores highest, the first of equals. Their
-// shares are a softmax over all experts or, with `renormalise`, over the chosen ones.
+// See Grouping in draftwire/model/blueprint.py.
+struct Grouping {
+  std::vector<float> bias;
+  int groups, kept;
+  float scale;
+};
+
+// Each row goes to the `top_k` experts that rank highest, the first of equals. See Mixture in
+// draftwire/model/blueprint.py.
 class Mixture final : public FeedForward {
  public:
-  Mixture(const Linear& router, const std::vector<const Mlp*>& experts, int top_k,
-          bool renormalise);
+  Mixture(const Linear& router, const std::vector<const Mlp*>& experts, int top_k, bool renormalise,
+          std::optional<Grouping> grouping, const Mlp* shared);
 
   int width() const override { return router_.inputs; }
   void apply(const float* x, int rows, float* out) const override;
@@ -53,6 +61,8 @@ class Mixture final : public FeedForward {
   std::vector<Mlp> experts_;
   int top_k_;
   bool renormalise_;
+  std::optional<Grouping> grouping_;
+  std::optional<Mlp> shared_;
 };
 
 }  // namespace draftwire

@@ -86,6 +86,19 @@ class ScriptedDrafter(Drafter):
         pass
 
 
+class UnrulyDrafter(ScriptedDrafter):
+    """Before each right token stands a wrong sibling."""
+
+    def draft(self, sequences):
+        trees = []
+        for chain in super().draft(sequences):
+            right = chain.tokens[: len(chain) // 2]
+            tokens = tuple(each for token in right for each in ((token + 7) % 256, token))
+            parents = tuple(node // 2 * 2 - 1 for node in range(len(tokens)))
+            trees.append(Tree(parents, tokens, (1.0,) * len(tokens)))
+        return trees
+
+
 @dataclass
 class Answer:
     steps: list = field(default_factory=list)
@@ -122,8 +135,9 @@ class Attached:
         self._pool, self.inbox, self.outbox, self.dismissal = engine.drafters, [], [], None
         welcome = Welcome("target", engine.target.vocab_size, MAX_NODES, MAX_PROPOSAL_TOKENS)
         random, compile_guide = np.random.default_rng(0), partial(compiled, engine.target)
+        compile_guide = None if drafter.tokenizer is None else compile_guide
         self.session = Session(drafter, welcome, self.outbox.append, random, compile_guide)
-        hello = Hello("", drafter.max_context, max_sequences, max_nodes)
+        hello = Hello("", drafter.max_context, max_sequences, max_nodes, features=drafter.features)
         self.link = Link("test", hello, self.inbox.append)
         self._pool.attach(self.link)
 

@@ -4,6 +4,7 @@ import json
 from functools import cache
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -34,6 +35,15 @@ EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 
 FAMILY_SHAPES = {
     "gemma2": GEMMA,
     "gemma3_text": GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
+    "glm4_moe": {
+        "head_dim": 20,
+        "moe_intermediate_size": 23,
+        "n_routed_experts": 9,
+        "n_group": 3,
+        "topk_group": 2,
+        "num_experts_per_tok": 4,
+        "routed_scaling_factor": 1.7,
+    },
     "gpt2": {"n_inner": 83, "tie_word_embeddings": False},
     "mixtral": {"num_local_experts": 5},
     "qwen3_moe": EXPERTS,
@@ -97,6 +107,11 @@ def variants(window):
             "rope_scaling": {"rope_type": "linear", "factor": 8.0},
             "rope_local_base_freq": 50.0,
         },
+        "glm4-biases-head-norms": {
+            "family": "glm4_moe",
+            "attention_bias": True,
+            "use_qk_norm": True,
+        },
         "gpt2-tied-scaled-by-layer": {
             "family": "gpt2",
             "tie_word_embeddings": True,
@@ -123,6 +138,9 @@ class Zoo:
             for weight in model.parameters():
                 spread = 0.2 if weight.ndim == 1 else 0  # norms and biases start as constants
                 weight.data += spread * torch.randn_like(weight) + noise * torch.randn_like(weight)
+            for name, bias in model.named_buffers():
+                if name.endswith("correction_bias"):
+                    bias.normal_(std=0.2)
             # Or else answers soon repeat one token. Gemma scales its embedding up itself.
             if not model.config.tie_word_embeddings and not family.startswith("gemma"):
                 for table in model.modules():
@@ -138,6 +156,16 @@ def edit_config(**changes):
     def edit(folder):
         path = folder / "config.json"
         path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+    return edit
+
+
+def edit_weights(changes=None, rename=lambda name: name):
+    def edit(folder):
+        stored = load_file(folder / "model.safetensors")
+        tensors = {rename(name): tensor for name, tensor in stored.items()} | (changes or {})
+        kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
+        save_file(kept, folder / "model.safetensors")
 
     return edit
 

@@ -55,8 +55,16 @@ def running_verifier(name, *, until_ready=True, draft_timeout=60, **options):
     return _running(verifier.serve, settings, Random(1), until_ready=until_ready)
 
 
-def running_drafter(name, address, limits=FULL_TREES, *, until_ready=True, **options):
-    settings = DrafterSettings(ModelSettings(name, **options), address, limits=limits)
+def running_drafter(
+    name, address, limits=FULL_TREES, *, until_ready=True, with_lookup=False, **options
+):
+    settings = DrafterSettings(
+        ModelSettings(name, **options), address, limits=limits, with_lookup=with_lookup
+    )
+    return running_drafter_with(settings, until_ready=until_ready)
+
+
+def running_drafter_with(settings, *, until_ready=True):
     return _running(drafter.serve, settings, np.random.default_rng(2), until_ready=until_ready)
 
 

@@ -2,17 +2,18 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import cycle
 from random import Random
 
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from drafter_svc.methods.model import ModelDrafter
 from drafter_svc.settings import TreeLimits
 from draftwire import Guide, Request, Sampling
 from draftwire.model.runner import ModelRunner
 from draftwire.pages import PagePool
 from draftwire.settings import ModelSettings
+from tests.support import drafts
 from tests.support.lockstep import Lockstep
 from tests.support.models import END
 
@@ -71,21 +72,29 @@ def draw_request(rng, earlier, plain):
     return replace(request, **some(rng, stop=stops or [[]], stop_token_ids=[ends]))
 
 
-def test_a_drafter_changes_no_token_text_logprob_or_finish_reason(zoo):
-    name, seen = zoo.model(eos_token_id=END), Counter()
-    plain = Lockstep(name, max_context=CONTEXT, prefix_cache=False)
-    target, draft = (ModelRunner(ModelSettings(n, max_context=CONTEXT)) for n in (name, zoo.draft))
+def holder_of_pages(drafter):
+    while drafter and not hasattr(drafter, "pool"):
+        drafter = getattr(drafter, "model", None)
+    return drafter
 
-    @settings(max_examples=50)
+
+def test_no_method_changes_a_token_text_logprob_or_finish_reason(zoo):
+    (name, ways), seen, methods = drafts.family(zoo), Counter(), cycle(drafts.METHODS)
+    plain = Lockstep(name, max_context=CONTEXT, prefix_cache=False)
+    target = ModelRunner(ModelSettings(name, max_context=CONTEXT))
+
+    @settings(max_examples=7 * len(drafts.METHODS), phases=[Phase.generate])
     @given(st.integers())
     def check(seed):
-        rng, earlier, runs = Random(seed), [], []
-        for runner in (target, draft):
-            runner.pool = PagePool(rng.choice([6, 8, 12, 40]))
-            runner.prefill_chunk = rng.choice([3, 16, 96])
+        rng, earlier, runs, method = Random(seed), [], [], next(methods)
         limits = TreeLimits(rng.randint(1, 5), rng.randint(1, 3), rng.randint(1, 12), min_score=0)
+        drafter = drafts.drafter_for(name, limits=limits, **ways[method])
+        holders = [each for each in (target, holder_of_pages(drafter)) if each]
+        for holder in holders:
+            holder.pool = PagePool(rng.choice([6, 8, 12, 40]))
+            holder.prefill_chunk = rng.choice([3, 16, 96])
         pair = Lockstep(target, max_batch=4)
-        pair.attach(ModelDrafter(draft, limits), max_nodes=limits.nodes)
+        pair.attach(drafter, max_nodes=limits.nodes)
         for _ in range(5):
             request = draw_request(rng, earlier, plain)
             for index in range(request.samples):
@@ -97,16 +106,17 @@ def test_a_drafter_changes_no_token_text_logprob_or_finish_reason(zoo):
                 pair.turn()
         pair.run()
 
-        assert [target.pool.available, draft.pool.available] == [target.pool.size, draft.pool.size]
+        assert all(each.pool.available == each.pool.size for each in holders)
         for request, expected, result in runs:
             assert result.output == expected.output
             if result.usage.accepted_tokens:
                 seen.update(name for name, value in vars(request).items() if value)
+                seen[method] += 1
                 seen["preempted"] += result.sequence.preempted
                 seen["cached"] += bool(result.usage.cached_tokens)
                 seen["met a stop string"] += result.sequence.stops.found
                 seen["met an end token"] += result.tokens[-1] in result.sequence.rules.end_tokens
 
     check()
-    assert len(seen) == 15
+    assert len(seen) == 15 + len(drafts.METHODS)
     assert min(seen.values()) >= 5, seen

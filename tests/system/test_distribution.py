@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 
 from drafter_svc import guessing
+from drafter_svc.methods import lookup
 from drafter_svc.settings import TreeLimits
 from draftwire import AsyncClient, Guide, Request, Sampling, Usage
 from draftwire.ops.sampling_reference import probabilities
@@ -56,11 +57,11 @@ def sample(models, monkeypatch):
     # Every sequence drafts from its first step, so that timing cannot move a draw.
     monkeypatch.setattr(drafters, "Seat", partial(drafters.Seat, ready=True))
 
-    async def run(samplings, *, right_rule=True, **options):
+    async def run(samplings, *, right_rule=True, with_lookup=False, **options):
         requests = [Request(PROMPT, max_tokens=LENGTH, sampling=s, **options) for s in samplings]
         async with (
             running_verifier(models[0]) as ports,
-            running_drafter(models[1], ports["--draft-port"], LIMITS),
+            running_drafter(models[1], ports["--draft-port"], LIMITS, with_lookup=with_lookup),
             AsyncClient(ports["--port"]) as client,
         ):
             results = []
@@ -80,9 +81,16 @@ async def test_rejection_sampling_gives_the_targets_distribution(models, sample,
     assert fits(await sample([sampling] * SAMPLES), joint(models[0], sampling))
 
 
-async def test_rejection_sampling_from_a_cut_proposal_does_too(models, sample, monkeypatch):
+@pytest.mark.parametrize("with_lookup", [False, True], ids=["alone", "with-lookup"])
+async def test_rejection_sampling_from_a_cut_proposal_does_too(
+    models, sample, monkeypatch, with_lookup
+):
     monkeypatch.setattr(guessing, "PROPOSAL_TOKENS", 2)
-    assert fits(await sample([Sampling()] * SAMPLES), joint(models[0], Sampling()))
+    # Within answers this short, lookup must both weigh in and take some trees over.
+    monkeypatch.setattr(guessing, "LOOKUP_DOUBT", 0.5)
+    monkeypatch.setattr(lookup, "LONG_MATCH", 2)
+    answers = await sample([Sampling()] * SAMPLES, with_lookup=with_lookup)
+    assert fits(answers, joint(models[0], Sampling()))
 
 
 async def test_rejection_sampling_under_penalties_and_a_grammar_does_too(

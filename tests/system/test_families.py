@@ -14,6 +14,7 @@ FAMILIES = {
     "qwen3": {},
     "gemma2": {"sliding_window": 11, "attn_logit_softcapping": 3.0},
     "gemma3_text": {"sliding_window": 11},
+    "glm4_moe": {},
     "gpt2": {},
     "qwen3_moe": {"norm_topk_prob": True},
     "mixtral": {"sliding_window": 11},

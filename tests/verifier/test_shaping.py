@@ -10,8 +10,14 @@ from transformers import RepetitionPenaltyLogitsProcessor
 
 from drafter_svc.settings import TreeLimits
 from draftwire import Guide, Request, RequestError, Sampling
-from draftwire.tree import Tree
-from tests.support.lockstep import GREEDY, Lockstep, ScriptedDrafter, greedy, model_drafter
+from tests.support.lockstep import (
+    GREEDY,
+    Lockstep,
+    ScriptedDrafter,
+    UnrulyDrafter,
+    greedy,
+    model_drafter,
+)
 from tests.support.models import END, byte_tokenizer, stock_logits
 
 BYTES, PROMPT = byte_tokenizer(), (3, 1, 4, 1, 5)
@@ -71,19 +77,6 @@ def oracle(name, asked):
         may_end = may_end and (len(answer) >= asked.min_tokens or not going_on)
         answer.append(max(going_on + [END] * bool(may_end), key=logits.tolist().__getitem__))
     return tuple(answer), rows
-
-
-class UnrulyDrafter(ScriptedDrafter):
-    """Before each right token stands a wrong sibling. The script runs on past the answer's end."""
-
-    def draft(self, sequences):
-        trees = []
-        for chain in super().draft(sequences):
-            right = chain.tokens[: len(chain) // 2]
-            tokens = tuple(each for token in right for each in ((token + 7) % END, token))
-            parents = tuple(node // 2 * 2 - 1 for node in range(len(tokens)))
-            trees.append(Tree(parents, tokens, (1.0,) * len(tokens)))
-        return trees
 
 
 @pytest.mark.parametrize("case", CASES)

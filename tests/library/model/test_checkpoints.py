@@ -4,25 +4,15 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from draftwire.errors import StartupError
 from draftwire.model.checkpoint import Checkpoint
 from draftwire.model.runner import ModelRunner
 from draftwire.settings import ModelSettings
-from tests.support.models import edit_config, prefill, stock_logits
+from tests.support.models import edit_config, edit_weights, prefill, stock_logits
 
 PROMPT = list(range(40, 60))
-
-
-def edit_weights(changes=None, rename=lambda name: name):
-    def edit(folder):
-        stored = load_file(folder / "model.safetensors")
-        tensors = {rename(name): tensor for name, tensor in stored.items()} | (changes or {})
-        kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
-        save_file(kept, folder / "model.safetensors")
-
-    return edit
 
 
 def edited(name, tmp_path, edit):

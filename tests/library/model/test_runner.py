@@ -34,6 +34,13 @@ MODELS = variants(window=len(PROMPT) + 2) | {
     },
     "gemma3-capped-logits": {"family": "gemma3_text", "final_logit_softcapping": 2.0},
     "gemma3-multimodal": {"family": "gemma3", "sliding_window": len(PROMPT) + 2},
+    "glm4-one-group-unnormalised": {
+        "family": "glm4_moe",
+        "n_group": 1,
+        "topk_group": 1,
+        "norm_topk_prob": False,
+        "n_shared_experts": 2,
+    },
     "gpt2-unscaled-exact-gelu": {
         "family": "gpt2",
         "scale_attn_weights": False,

@@ -1,0 +1,73 @@
+"""Picks the method that a drafter's options and checkpoint call for, and loads it.
+
+Imports here are late: torch takes seconds, and lookup does without it.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from drafter_svc.drafter import Drafter
+from drafter_svc.methods.lookup import LookupDrafter, WithLookup
+from drafter_svc.settings import DrafterSettings, Method
+
+if TYPE_CHECKING:
+    from draftwire.model.repository import Repository
+
+Progress = Callable[[str], None]
+
+
+def load_drafter(settings: DrafterSettings, progress: Progress = lambda _: None) -> Drafter:
+    lookup = LookupDrafter(settings.lookup, settings.limits)
+    if settings.is_lookup:
+        return lookup
+    neural = _load_neural(settings, progress)
+    return WithLookup(neural, lookup) if settings.with_lookup else neural
+
+
+def _load_neural(settings: DrafterSettings, progress: Progress) -> Drafter:
+    from drafter_svc.heads.tensors import Target, head_tensors
+    from drafter_svc.methods import dflash, eagle3, model, mtp, pard
+    from draftwire.model.repository import Repository
+    from draftwire.model.runner import ModelRunner
+
+    repository = Repository(settings.model.name, settings.model.revision)
+    with repository.reading():
+        config = repository.config_json()
+        method = _method(settings.method, _detect(repository, config, progress))
+        if method in (Method.MODEL, Method.PARD):
+            plain = model.ModelDrafter if method == Method.MODEL else pard.PardDrafter
+            return plain(ModelRunner(settings.model, progress, draft=True), settings.limits)
+        if method == Method.MTP:
+            return mtp.MtpDrafter(settings, Target(settings.model, progress))
+        if not settings.target:
+            raise ValueError(f"a draft for --method {method} needs --model, its target")
+        head = eagle3.Eagle3Drafter if method == Method.EAGLE3 else dflash.DflashDrafter
+        target = Target(settings.target, progress)
+        return head(settings, config, head_tensors(repository, progress), target)
+
+
+def _detect(repository: "Repository", config: dict[str, Any], progress: Progress) -> Method:
+    from drafter_svc.heads.tensors import head_tensors
+
+    if kind := config.get("speculators_model_type"):
+        if kind not in (Method.EAGLE3, Method.DFLASH):
+            raise ValueError(f"its speculators_model_type is {kind}, not eagle3 or dflash")
+        return Method(kind)
+    if "dflash_config" in config or "DFlashDraftModel" in (config.get("architectures") or ()):
+        return Method.DFLASH
+    if "pard_token" in config:
+        return Method.PARD
+    if config.get("num_nextn_predict_layers") or config.get("num_mtp_layers"):
+        return Method.MTP
+    # An EAGLE-3 head in its first layout has the configuration of a plain Llama.
+    may_be_head = "draft_vocab_size" in config or config.get("num_hidden_layers") == 1
+    if may_be_head and "layers.0.hidden_norm.weight" in head_tensors(repository, progress):
+        return Method.EAGLE3
+    return Method.MODEL
+
+
+def _method(asked: Method | None, found: Method) -> Method:
+    # These two are also whole language models.
+    if asked in (None, found) or (asked == Method.MODEL and found in (Method.PARD, Method.MTP)):
+        return asked or found
+    raise ValueError(f"it is a draft for --method {found}, not {asked}")

@@ -1,0 +1,37 @@
+"""PARD: a language model, tuned so that mask tokens after a text predict the tokens to come."""
+
+from drafter_svc.drafter import Sequence
+from drafter_svc.guessing import grow_from_block
+from drafter_svc.methods.model import ModelDrafter
+from drafter_svc.settings import TreeLimits
+from draftwire.model.runner import ModelRunner
+from draftwire.tree import Tree
+
+
+class PardDrafter(ModelDrafter):
+    """Only committed tokens stay in its KV: no node is ever run, and rollback drops the masks."""
+
+    def __init__(self, model: ModelRunner, limits: TreeLimits) -> None:
+        super().__init__(model, limits)
+        mask = getattr(model.checkpoint.config, "pard_token", None)
+        if not (isinstance(mask, int) and 0 <= mask < model.vocab_size):
+            raise model.checkpoint.refusal(f"its pard_token is {mask}, not one of its tokens")
+        self._mask = mask
+
+    def draft(self, sequences: list[Sequence]) -> list[Tree]:
+        if not sequences:
+            return []
+        spans = []
+        for sequence in sequences:
+            masks = [(node - 1, self._mask) for node in range(self._tentative_slots(sequence))]
+            table = self._states[sequence].table
+            spans.append(table.extend(self._pending(sequence), masks, logit_rows=1 + len(masks)))
+        blocks = self._forward(spans).split_with_sizes([span.logit_rows for span in spans])
+        sampler = self.model.device.sampler
+        return grow_from_block(sampler, self._limits, dict(zip(sequences, blocks, strict=True)))
+
+    def rollback(self, sequence: Sequence, path: tuple[int, ...]) -> None:
+        super().rollback(sequence, ())
+
+    def _tentative_slots(self, sequence: Sequence) -> int:
+        return max(0, min(self._limits.max_depth, sequence.budget) - 1)

@@ -1,0 +1,181 @@
+# Acceptance lengths. Written by `make baselines`: see docs/development.md.
+tests/baselines/test_acceptance.py::test_acceptance_length[model-chain-greedy]:
+  reference: 3.267
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[model-chain-sampled]:
+  reference: 2.706
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[model-tree-greedy]:
+  reference: 3.267
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[model-tree-sampled]:
+  reference: 3.154
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[model-with-lookup-tree-greedy]:
+  reference: 3.9
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[model-with-lookup-tree-sampled]:
+  reference: 3.0
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[suffix-chain-greedy]:
+  reference: 2.562
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[suffix-chain-sampled]:
+  reference: 2.3
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[suffix-tree-greedy]:
+  reference: 2.667
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[suffix-tree-sampled]:
+  reference: 2.3
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[ngram-chain-greedy]:
+  reference: 3.091
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[ngram-chain-sampled]:
+  reference: 2.7
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[ngram-tree-greedy]:
+  reference: 3.3
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[ngram-tree-sampled]:
+  reference: 3.625
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[eagle3-chain-greedy]:
+  reference: 3.626
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[eagle3-chain-sampled]:
+  reference: 3.74
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[eagle3-tree-greedy]:
+  reference: 3.727
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[eagle3-tree-sampled]:
+  reference: 3.812
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[mtp-chain-greedy]:
+  reference: 2.969
+  runs: 2
+  spread: 0.092
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[mtp-chain-sampled]:
+  reference: 3.137
+  runs: 2
+  spread: 0.027
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[mtp-tree-greedy]:
+  reference: 3.222
+  runs: 2
+  spread: 0.06
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[mtp-tree-sampled]:
+  reference: 3.326
+  runs: 2
+  spread: 0.071
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[pard-chain-greedy]:
+  reference: 3.382
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[pard-chain-sampled]:
+  reference: 3.554
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[pard-tree-greedy]:
+  reference: 3.511
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[pard-tree-sampled]:
+  reference: 3.632
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[dflash-chain-greedy]:
+  reference: 3.444
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[dflash-chain-sampled]:
+  reference: 3.521
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[dflash-tree-greedy]:
+  reference: 3.532
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[dflash-tree-sampled]:
+  reference: 3.57
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx512 and baseline builds
+  precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic

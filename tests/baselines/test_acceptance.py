@@ -1,0 +1,160 @@
+"""A draft that is miswired gives the right text, and loses only acceptance. These notice.
+
+Budgets and generators are fixed, and both engines take turns in one thread, so a figure does not
+depend on the machine's speed.
+"""
+
+import json
+import os
+from functools import cache, cached_property
+
+import pytest
+import torch
+
+from benchmarks.eagle3.answers import answers
+from benchmarks.eagle3.training import first_guesses, served_share
+from drafter_svc.settings import NGRAM, Method, TreeLimits
+from draftwire import Message, Request, Sampling, Usage
+from draftwire.cpu import native
+from draftwire.model.runner import ModelRunner
+from draftwire.pages import PageTable
+from draftwire.settings import ModelSettings
+from tests.baselines import checker, trained
+from tests.support.drafts import drafter_for
+from tests.support.lockstep import Lockstep
+from tests.support.models import stock
+from verifier_svc.prompts import encode_prompt
+
+SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+SHAPES = {"chain": TreeLimits(3, 1, min_score=0), "tree": TreeLimits(3, 2, 5, min_score=0)}
+SAMPLINGS = {"greedy": Sampling(temperature=0), "sampled": Sampling(temperature=0.7)}
+NOTICE = "The ferry leaves the north pier at nine, and the ferry returns to the north pier at five."
+QUESTIONS = ["Why do leaves fall in autumn?", "Write a Python function that sums a list."]
+EDITS = [
+    f"Repeat this notice word for word: {NOTICE}",
+    "Add type hints to this code:\ndef area(width, height):\n    return width * height",
+]
+METHODS = ["model", "model-with-lookup", "suffix", "ngram", "eagle3", "mtp", "pard", "dflash"]
+CASES = [f"{method}-{shape}-{kind}" for method in METHODS for shape in SHAPES for kind in SAMPLINGS]
+CASES = [case for case in CASES if not case.startswith("model-with-lookup-chain")]
+
+
+class Bench:
+    def __init__(self, zoo):
+        self._beside, self.runner = zoo.target, cache(lambda name: ModelRunner(ModelSettings(name)))
+        self.setup = cache(self._setup)
+
+    @cached_property
+    def tiny(self):
+        return trained.language_model(self._beside, "llama")
+
+    @cached_property
+    def eagle3(self):
+        return trained.eagle3(self.tiny)
+
+    def _setup(self, method):
+        """The target, the arguments of `drafter_for`, and the prompts."""
+        if method in ("suffix", "ngram"):
+            lookup = {"lookup": NGRAM} if method == "ngram" else {}
+            return SMALL, {"method": Method(method), **lookup}, self._chats(SMALL, EDITS)
+        if method.startswith("model"):
+            prompts = self._chats(LARGER, QUESTIONS if method == "model" else EDITS)
+            return LARGER, {"draft": SMALL, "with_lookup": method != "model"}, prompts
+        prompts = trained.texts(40, "held out", 12).tolist()
+        if method == "mtp":
+            return (name := trained.mtp(self._beside)), {"draft": name}, prompts
+        draft = self.eagle3[0] if method == "eagle3" else getattr(trained, method)(self.tiny)
+        return self.tiny, {"draft": draft}, prompts
+
+    def _chats(self, target, questions):
+        tokenizer, limits = self.runner(target).checkpoint.tokenizer, {"max_context": 200}
+        chats = [[Message("user", question)] for question in questions]
+        return [encode_prompt(each, tokenizer, vocab_size=10**6, **limits) for each in chats]
+
+    def usage(self, method, limits, sampling, damage=lambda drafter: None):
+        target, options, prompts = self.setup(method)
+        pair, drafter = Lockstep(self.runner(target)), drafter_for(target, limits=limits, **options)
+        damage(drafter)
+        pair.attach(drafter, max_nodes=limits.nodes)
+        # With one chunk for all, no case depends on what an earlier one left in the cache.
+        pair.engine.scheduler._prefill_chunk = 1000
+        results = pair.run(*(Request(each, max_tokens=26, sampling=sampling) for each in prompts))
+        return sum((each.usage for each in results), Usage())
+
+    def measure(self, case, **options):
+        method, shape, kind = case.rsplit("-", 2)
+        return self.usage(method, SHAPES[shape], SAMPLINGS[kind], **options).acceptance_length
+
+
+@pytest.fixture(scope="module")
+def bench(zoo):
+    with pytest.MonkeyPatch.context() as patch:
+        if build := os.environ.get("ACCEPTANCE_BUILD"):
+            patch.setattr(native, "kernels", native.load(build))
+        torch.set_num_threads(1)
+        yield Bench(zoo)
+
+
+def id_of(case):
+    return f"tests/baselines/test_acceptance.py::test_acceptance_length[{case}]"
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_acceptance_length(bench, case, request):
+    measured = bench.measure(case)
+    if record := os.environ.get("ACCEPTANCE_RECORD"):  # for regenerate.py, which then checks them
+        with open(record, "a") as file:
+            print(json.dumps([request.node.nodeid, measured]), file=file)
+    else:
+        checker.check(checker.read(), request.node.nodeid, measured)
+
+
+def test_every_baseline_has_its_test():
+    checker.check_owners(checker.read(), map(id_of, CASES))
+
+
+def keep_the_wrong_slots(drafter):
+    """Accepted nodes get the KV of the slot before their own."""
+    rollback = drafter.rollback
+
+    def keep(table, path):
+        stale = [table._address(table.length + depth) for depth in range(len(path))]
+        real_keep(table, path)
+        return [(max(0, address - 1), address) for address in stale]
+
+    def broken(sequence, path):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(PageTable, "keep", keep)
+            rollback(sequence, path)
+
+    real_keep, drafter.rollback = PageTable.keep, broken
+
+
+def keep_a_guessed_row(drafter):
+    """The first node's row stays, in place of one from the target's features."""
+
+    def broken(sequence, path):
+        table = drafter.table(sequence)
+        table.keep((0,) if table._nodes and path else ())
+
+    drafter.rollback = broken
+
+
+@pytest.mark.parametrize(
+    ("case", "damage"),
+    [("model-chain-greedy", keep_the_wrong_slots), ("eagle3-tree-greedy", keep_a_guessed_row)],
+    ids=["model", "eagle3"],
+)
+def test_a_broken_rollback_trips_its_baseline(bench, case, damage):
+    measured = bench.measure(case, damage=damage)
+    with pytest.raises(AssertionError, match="acceptance fell"):
+        checker.check(checker.read(), id_of(case), measured)
+
+
+def test_served_first_tokens_agree_with_the_trainers_own_figure(bench):
+    prompts, options = bench.setup("eagle3")[2], {"samples": 1, "temperature": 0, "max_tokens": 26}
+    own = answers(stock(bench.tiny), prompts, trained.TAPS, **options)
+    expected = served_share([first_guesses(bench.eagle3[1], each) for each in own], max_tokens=26)
+    usage = bench.usage("eagle3", TreeLimits(1, 1, min_score=0), SAMPLINGS["greedy"])
+    assert usage.acceptance_length - 1 == pytest.approx(expected, abs=0.01)
+    assert 0.5 < expected < 1

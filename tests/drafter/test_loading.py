@@ -1,0 +1,144 @@
+"""Which method a checkpoint gets, and which checkpoints are refused."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from drafter_svc.heads import tensors
+from drafter_svc.settings import Method
+from draftwire.errors import StartupError
+from draftwire.model.repository import Repository
+from tests.support import drafts
+from tests.support.drafts import drafter_for
+from tests.support.models import edit_config, edit_weights
+
+TAPS = "eagle_aux_hidden_state_layer_ids"
+
+
+@pytest.fixture
+def target(zoo):
+    return zoo.model(num_hidden_layers=8)
+
+
+@pytest.mark.parametrize("method", ["eagle3", "mtp", "pard", "dflash"])
+def test_the_method_is_detected_and_may_be_named_but_not_contradicted(zoo, method):
+    target, ways = drafts.family(zoo)
+    for asked in (None, Method(method)):
+        drafter = drafter_for(target, **ways[method], method=asked)
+        assert type(drafter).__name__ == f"{method.capitalize()}Drafter"
+    other = Method.DFLASH if method == "eagle3" else Method.EAGLE3
+    with pytest.raises(StartupError, match=f"a draft for --method {method}, not {other}"):
+        drafter_for(target, **ways[method], method=other)
+
+
+@pytest.mark.parametrize(
+    ("options", "given", "taps"),
+    [
+        ({}, (), (2, 4, 5)),
+        ({TAPS: [1, 3, 4]}, (), (1, 3, 4)),
+        ({"flat": True, TAPS: [1, 3, 4]}, (), (2, 4, 5)),
+        ({"flat": True, "eagle_config": {TAPS: [3, 6, 8]}}, (), (3, 6, 8)),
+        ({"flat": True, TAPS: [1, 3, 4]}, (1, 3, 4), (1, 3, 4)),
+    ],
+    ids=["default", "speculators", "flat-from-one", "flat-nested", "overridden"],
+)
+def test_eagle3s_layer_numbers_are_read_as_their_layout_means_them(target, options, given, taps):
+    drafter = drafter_for(target, drafts.eagle3(target, **options), feature_layers=given)
+    assert drafter.features.layers == taps
+
+
+def test_dflash_spreads_its_taps_if_it_names_none(target):
+    folder = drafts.dflash(target, flat=True, dflash_config={"mask_token_id": 0})
+    assert drafter_for(target, folder).features.layers == (2, 6)
+
+
+def layers(**changes):
+    return edit_config(transformer_layer_config=drafts.LAYERS | {"model_type": "llama"} | changes)
+
+
+VERIFIER = {"verifier": {"architectures": ["Qwen3ForCausalLM"]}}
+DAMAGE = {
+    "tensor layers.0.self_attn.g_proj.weight has no place": (
+        drafts.dflash,
+        edit_weights({"layers.0.self_attn.g_proj.weight": torch.ones(1)}),
+    ),
+    "tensor extra has no place": (drafts.eagle3, edit_weights({"extra": torch.ones(1)})),
+    "lacks the tensor d2t": (drafts.eagle3, edit_weights({"d2t": None})),
+    "d2t does not give": (drafts.eagle3, edit_weights({"d2t": drafts.DRAFT_IDS})),
+    "agree with its t2d": (drafts.eagle3, edit_weights({"t2d": torch.ones(259, dtype=torch.bool)})),
+    "norm.weight is stored as torch.int8": (
+        drafts.eagle3,
+        edit_weights({"norm.weight": torch.ones(54, dtype=torch.int8)}),
+    ),
+    r"fc.weight is \[54, 162\]": (drafts.eagle3, edit_config(**{TAPS: [1, 2]})),
+    "another target: its hidden size is 60": (drafts.eagle3, layers(hidden_size=60)),
+    "another target: its vocabulary size is 300": (drafts.eagle3, layers(vocab_size=300)),
+    "another target: its layer count is 36": (drafts.dflash, edit_config(num_target_layers=36)),
+    "another target: its architecture is Qwen3": (
+        drafts.eagle3,
+        edit_config(speculators_config=VERIFIER),
+    ),
+    r"states after \[1, 2, 9\] layers": (drafts.eagle3, edit_config(**{TAPS: [1, 2, 9]})),
+    "layers are of type gemma2": (drafts.eagle3, layers(model_type="gemma2")),
+    "activation is gelu": (drafts.eagle3, layers(hidden_act="gelu")),
+    "speculators_model_type is dspark": (
+        drafts.dflash,
+        edit_config(speculators_model_type="dspark"),
+    ),
+    "needs a mask_token_id": (drafts.dflash, edit_config(mask_token_id=None)),
+    "pard_token is 259": (drafts.pard, edit_config(pard_token=259)),
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGE)
+def test_a_draft_that_does_not_fit_is_refused_in_one_line(target, cause):
+    make, damage = DAMAGE[cause]
+    damage(Path(folder := make(target)))
+    with pytest.raises(StartupError, match=f"^cannot load {folder}: [^\n]*{cause}[^\n]*$"):
+        drafter_for(target, folder)
+
+
+def test_mtp_needs_a_checkpoint_that_holds_its_layer(zoo):
+    with pytest.raises(StartupError, match=r"lacks the tensor model\.layers\.2\.enorm"):
+        drafter_for(zoo.target, zoo.model("glm4_moe"))
+    with pytest.raises(StartupError, match="for --method model, not mtp"):
+        drafter_for(zoo.target, zoo.target, method=Method.MTP)
+
+
+def test_no_code_of_a_checkpoint_is_run(target, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    code = {"AutoConfig": "code.Config", "AutoModel": "code.Model"}
+    folder = Path(drafts.dflash(target, flat=True, auto_map=code))
+    (folder / "code.py").write_text(f"import os; os.mkdir({str(tmp_path / 'ran')!r})")
+    drafter_for(target, str(folder))
+    folder = drafts.eagle3(target, flat=True)
+    torch.save({"fc.weight": Trap()}, Path(folder) / "pytorch_model.bin")
+    with pytest.raises(StartupError, match="holds more than weights"):
+        drafter_for(target, folder)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_only_the_targets_tensors_that_a_head_needs_are_fetched_and_read(zoo, monkeypatch):
+    target, ways = drafts.family(zoo)
+    fetch, take, fetched, taken = Repository._fetch, tensors.Tensors.take, set(), set()
+    monkeypatch.setattr(Repository, "_fetch", lambda s, f, *a: fetched.update(f) or fetch(s, f, *a))
+    monkeypatch.setattr(tensors.Tensors, "take", lambda s, n, *a: taken.add(n) or take(s, n, *a))
+    drafter_for(target, **ways["eagle3"])
+    assert {name for name in fetched if name.startswith("model-")} == {"model-1.safetensors"}
+    assert {name for name in taken if name.startswith("model.")} == {"model.embed_tokens.weight"}
+
+
+def test_lookup_does_without_torch():
+    code = (
+        "import sys; from draftwire_cli.options import *; from drafter_svc import loading, server;"
+        "loading.load_drafter(DraftingOptions().settings(ModelSettings(''), None));"
+        "print('torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

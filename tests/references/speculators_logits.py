@@ -1,0 +1,73 @@
+"""A program: the logits that the speculators package gives for the rows in a file.
+
+It runs apart from the tests because that package needs an older transformers.
+"""
+
+import sys
+from functools import cache
+
+import torch
+from safetensors.torch import load_file
+from speculators import SpeculatorModel, SpeculatorModelConfig
+from transformers import AutoModelForCausalLM
+
+
+def load(folder):
+    config = SpeculatorModelConfig.from_pretrained(folder)
+    config.transformer_layer_config._attn_implementation = "eager"
+    draft = SpeculatorModel.from_pretrained(folder, config=config)
+    # It borrows a missing table only if the unset memory happens to hold a NaN.
+    if "embed_tokens.weight" not in load_file(f"{folder}/model.safetensors"):
+        draft._load_verifier_weights(overwrite_embed_tokens=True)
+    return draft.float().eval()
+
+
+@cache
+def states(target, tokens):
+    return load_target(target)(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+
+
+@cache
+def load_target(name):
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+def features(draft, target, tokens, rows):
+    """Of all but the last token, rounded as on the wire, and padded with zeros."""
+    tapped = torch.cat([states(target, tokens[:-1])[tap] for tap in draft.target_layer_ids], -1)
+    return torch.nn.functional.pad(tapped.bfloat16().float(), (0, 0, 0, rows - tapped.shape[1]))
+
+
+def eagle3(draft, target, tokens, path):
+    """Its training pass drafts from every row, along the tokens that follow that row."""
+    ids, levels = torch.tensor([(*tokens[1:], *path)]), []
+    hook = draft.lm_head.register_forward_hook(lambda _, __, out: levels.append(out))
+    given = features(draft, target, tokens, ids.shape[1])
+    draft(given, ids, torch.zeros_like(ids), ttt_steps=1 + len(path))
+    hook.remove()
+    return levels[-1][0, len(tokens) - 2]
+
+
+def dflash(draft, target, tokens, path):
+    ids = torch.tensor([(*tokens, *[0] * draft.block_size)])
+    anchor = (torch.arange(ids.shape[1]) == len(tokens) - 1)[None]
+    given, unused = (
+        features(draft, target, tokens, ids.shape[1]),
+        torch.zeros(*ids.shape, draft.hidden_size),
+    )
+    out = draft._backbone_forward(given, ids, anchor, unused, torch.zeros_like(ids), max_anchors=1)
+    return out[1][0, len(path) + (not draft.config.sample_from_anchor)]
+
+
+@torch.no_grad()
+def main(file):
+    answers = {}
+    for name, (target, folder, rows) in torch.load(file).items():
+        draft = load(folder)
+        logits = {"eagle3": eagle3, "dflash": dflash}[draft.config.speculators_model_type]
+        answers[name] = torch.stack([logits(draft, target, *row) for row in rows])
+    torch.save(answers, file)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,210 @@
+"""Random checkpoints for each drafting method, laid out as their makers publish them."""
+
+import json
+import shutil
+from functools import cache
+from pathlib import Path
+from tempfile import mkdtemp
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers.models.glm4_moe.modeling_glm4_moe import Glm4MoeDecoderLayer
+
+from drafter_svc.loading import load_drafter
+from drafter_svc.settings import NGRAM, DrafterSettings, Method
+from draftwire.settings import ModelSettings
+from tests.support.lockstep import FULL_TREES
+from tests.support.models import END, SHAPE, edit_config, stock
+
+WIDTH, VOCAB, MASK = SHAPE["hidden_size"], SHAPE["vocab_size"], 258
+LAYERS = {
+    "hidden_size": WIDTH,
+    "intermediate_size": 61,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "head_dim": 10,
+    "vocab_size": VOCAB,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-5,
+}
+DRAFT_IDS = torch.tensor([token for token in range(VOCAB) if token % 3])
+
+
+def new_folder(beside):
+    return Path(mkdtemp(dir=Path(beside).parent))
+
+
+def save(beside, config, shapes, *, reduced, rename=str, pickled=False):
+    """A random tensor of each shape. With `reduced`, the draft vocabulary is DRAFT_IDS."""
+    torch.manual_seed(1)
+    tensors = {
+        name: 0.2 * torch.randn(shape) + name.endswith("weight") * (len(shape) == 1)
+        for name, shape in shapes.items()
+    }
+    if reduced:
+        tensors["d2t"] = DRAFT_IDS - torch.arange(len(DRAFT_IDS))
+        tensors["t2d"] = torch.isin(torch.arange(VOCAB), DRAFT_IDS)
+    tensors, folder = {rename(name): each for name, each in tensors.items()}, new_folder(beside)
+    (folder / "config.json").write_text(json.dumps(config))
+    if pickled:
+        torch.save(tensors, folder / "pytorch_model.bin")
+    else:
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return str(folder)
+
+
+def layer_shapes(index, config, inputs=WIDTH):
+    size, inner = config["head_dim"], config["intermediate_size"]
+    queries, keys = size * config["num_attention_heads"], size * config["num_key_value_heads"]
+    products = {
+        "q": (queries, inputs),
+        "k": (keys, inputs),
+        "v": (keys, inputs),
+        "o": (WIDTH, queries),
+    }
+    shapes = {f"self_attn.{name}_proj.weight": shape for name, shape in products.items()}
+    if config.get("attention_bias"):
+        shapes |= {f"self_attn.{name}_proj.bias": shape[:1] for name, shape in products.items()}
+    if config["model_type"] == "qwen3":
+        shapes |= {f"self_attn.{name}_norm.weight": (size,) for name in "qk"}
+    shapes |= {f"mlp.{name}_proj.weight": (inner, WIDTH) for name in ("gate", "up")}
+    shapes |= {"mlp.down_proj.weight": (WIDTH, inner), "input_layernorm.weight": (WIDTH,)}
+    shapes["post_attention_layernorm.weight"] = (WIDTH,)
+    return {f"layers.{index}.{name}": shape for name, shape in shapes.items()}
+
+
+def speculators_config(kind, target, layers, size):
+    verifier = {"name_or_path": target, "architectures": stock(target).config.architectures}
+    return {
+        "speculators_model_type": kind,
+        "speculators_config": {
+            "algorithm": kind,
+            "default_proposal_method": "greedy",
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 3}],
+            "verifier": verifier,
+        },
+        "transformer_layer_config": layers,
+        "draft_vocab_size": size,
+    }
+
+
+def eagle3(target, *, flat=False, reduced=True, own_embedding=False, layers=None, **options):
+    """`flat` is the layout of SafeAILab. The same arguments give the same numbers in either."""
+    layers = LAYERS | {"model_type": "llama"} | (layers or {})
+    taps = len(options.get("eagle_aux_hidden_state_layer_ids", "123"))
+    size = len(DRAFT_IDS) if reduced else VOCAB
+    shapes = {"fc.weight": (WIDTH, taps * WIDTH), "lm_head.weight": (size, WIDTH)}
+    shapes |= {"norm.weight": (WIDTH,), "layers.0.hidden_norm.weight": (WIDTH,)}
+    for index in range(layers["num_hidden_layers"]):
+        shapes |= layer_shapes(index, layers, WIDTH if index else 2 * WIDTH)
+    if options.get("norm_before_fc"):
+        shapes["input_norm.weight"] = (taps * WIDTH,)
+    if options.get("fc_norm"):
+        shapes |= {f"fc_norm.{tap}.weight": (WIDTH,) for tap in range(taps)}
+    if own_embedding:
+        shapes["embed_tokens.weight"] = (VOCAB, WIDTH)
+    if flat:
+        config = layers | {"architectures": ["LlamaForCausalLM"], "draft_vocab_size": size}
+        rename = lambda name: name.replace("layers.0.", "midlayer.")  # noqa: E731 - a value
+        return save(target, config | options, shapes, reduced=reduced, rename=rename, pickled=True)
+    config = speculators_config("eagle3", target, layers, size)
+    return save(target, config | options, shapes, reduced=reduced)
+
+
+def dflash(target, *, flat=False, reduced=False, taps=(1, 2), layers=None, **options):
+    """`flat` is the layout of z-lab. The same arguments give the same numbers in either."""
+    layers = LAYERS | {"model_type": "qwen3", "num_hidden_layers": 2} | (layers or {})
+    shapes = {"fc.weight": (WIDTH, len(taps) * WIDTH)}
+    shapes |= {"norm.weight": (WIDTH,), "hidden_norm.weight": (WIDTH,)}
+    for index in range(layers["num_hidden_layers"]):
+        shapes |= layer_shapes(index, layers)
+    if reduced:
+        shapes["lm_head.weight"] = (len(DRAFT_IDS), WIDTH)
+    if flat:
+        config = layers | {"architectures": ["DFlashDraftModel"], "block_size": 5}
+        config["num_target_layers"] = stock(target).config.num_hidden_layers
+        config["dflash_config"] = {"mask_token_id": MASK, "target_layer_ids": [t - 1 for t in taps]}
+    else:
+        config = speculators_config("dflash", target, layers, len(DRAFT_IDS) if reduced else VOCAB)
+        config |= {"block_size": 5, "mask_token_id": MASK, "aux_hidden_state_layer_ids": [*taps]}
+    return save(target, config | options, shapes, reduced=reduced)
+
+
+def pard(model):
+    folder = shutil.copytree(model, new_folder(model), dirs_exist_ok=True)
+    edit_config(spd_type="pard", pard_token=MASK)(folder)
+    return str(folder)
+
+
+class PredictionLayer(torch.nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        width = config.hidden_size
+        self.block = Glm4MoeDecoderLayer(config, config.num_hidden_layers)
+        self.enorm, self.hnorm, self.norm = (torch.nn.RMSNorm(width, 1e-5) for _ in range(3))
+        self.eh_proj = torch.nn.Linear(2 * width, width, bias=False)
+        for name, weight in [*self.named_parameters(), *self.named_buffers()]:
+            weight.data = 0.2 * torch.randn_like(weight) + name.endswith("norm.weight")
+
+    def add_to(self, model):
+        """A copy of a GLM checkpoint, with this layer in a shard of its own."""
+        folder = shutil.copytree(model, new_folder(model), dirs_exist_ok=True)
+        own = {name.removeprefix("block."): each for name, each in self.state_dict().items()}
+        own["shared_head.norm.weight"] = own.pop("norm.weight")
+        stacks = own.pop("mlp.experts.gate_up_proj").chunk(2, 1), [own.pop("mlp.experts.down_proj")]
+        for part, stack in zip(("gate", "up", "down"), (*stacks[0], *stacks[1]), strict=True):
+            own |= {f"mlp.experts.{n}.{part}_proj.weight": each for n, each in enumerate(stack)}
+        prefix = f"model.layers.{stock(model).config.num_hidden_layers}."
+        own = {prefix + name: each.clone() for name, each in own.items()}
+        save_file(own, folder / "model-2.safetensors", {"format": "pt"})
+        rest = load_file((folder / "model.safetensors").rename(folder / "model-1.safetensors"))
+        places = dict.fromkeys(rest, "model-1.safetensors") | dict.fromkeys(
+            own, "model-2.safetensors"
+        )
+        index = {"metadata": {}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        return str(folder)
+
+
+@cache
+def with_mtp(model):
+    torch.manual_seed(1)
+    return PredictionLayer(stock(model).config).add_to(model)
+
+
+@cache
+def family(zoo):
+    """One target, and the arguments of `settings_for` for each way to draft for it."""
+    base, near = (zoo.model("glm4_moe", eos_token_id=END, noise=noise) for noise in (0.0, 0.02))
+    target = with_mtp(base)
+    head = eagle3(target, reduced=False, eagle_aux_hidden_state_layer_ids=[0, 1, 2])
+    return target, {
+        "model": {"draft": near, "method": Method.MODEL},
+        "model-with-lookup": {"draft": near, "method": Method.MODEL, "with_lookup": True},
+        "suffix": {"method": Method.SUFFIX},
+        "ngram": {"method": Method.NGRAM, "lookup": NGRAM},
+        "eagle3": {"draft": head},
+        "eagle3-with-lookup": {"draft": head, "with_lookup": True},
+        "mtp": {"draft": target},
+        "pard": {"draft": pard(near)},
+        "dflash": {"draft": dflash(target)},
+    }
+
+
+METHODS = ["model", "suffix", "ngram", "eagle3", "mtp", "pard", "dflash"]
+METHODS += ["model-with-lookup", "eagle3-with-lookup"]
+
+
+def settings_for(target, draft="", limits=FULL_TREES, *, with_lookup=False, model=None, **options):
+    return DrafterSettings(
+        ModelSettings(draft, **model or {}),
+        target=ModelSettings(target),
+        limits=limits,
+        with_lookup=with_lookup,
+        **options,
+    )
+
+
+def drafter_for(*arguments, **options):
+    return load_drafter(settings_for(*arguments, **options))
