@@ -24,6 +24,22 @@ def load_drafter(settings: DrafterSettings, progress: Progress = lambda _: None)
     return WithLookup(neural, lookup) if settings.with_lookup else neural
 
 
+def method_of(settings: DrafterSettings, progress: Progress = lambda _: None) -> Method:
+    """The method that was asked for, or else the one that the checkpoint was made for."""
+    asked = settings.method
+    if asked and settings.is_lookup:
+        return asked
+    from draftwire.model.repository import Repository
+
+    repository = Repository(settings.model.name, settings.model.revision)
+    with repository.reading():
+        found = _detect(repository, repository.config_json(), progress)
+        is_whole_model = found in (Method.PARD, Method.MTP)
+        if asked not in (None, found) and not (asked == Method.MODEL and is_whole_model):
+            raise ValueError(f"it is a draft for --method {found}, not {asked}")
+    return asked or found
+
+
 def _load_neural(settings: DrafterSettings, progress: Progress) -> Drafter:
     from drafter_svc.heads.tensors import Target, head_tensors
     from drafter_svc.methods import dflash, eagle3, model, mtp, pard
@@ -31,9 +47,8 @@ def _load_neural(settings: DrafterSettings, progress: Progress) -> Drafter:
     from draftwire.model.runner import ModelRunner
 
     repository = Repository(settings.model.name, settings.model.revision)
+    method = method_of(settings, progress)
     with repository.reading():
-        config = repository.config_json()
-        method = _method(settings.method, _detect(repository, config, progress))
         if method in (Method.MODEL, Method.PARD):
             plain = model.ModelDrafter if method == Method.MODEL else pard.PardDrafter
             return plain(ModelRunner(settings.model, progress, draft=True), settings.limits)
@@ -43,7 +58,7 @@ def _load_neural(settings: DrafterSettings, progress: Progress) -> Drafter:
             raise ValueError(f"a draft for --method {method} needs --model, its target")
         head = eagle3.Eagle3Drafter if method == Method.EAGLE3 else dflash.DflashDrafter
         target = Target(settings.target, progress)
-        return head(settings, config, head_tensors(repository, progress), target)
+        return head(settings, repository.config_json(), head_tensors(repository, progress), target)
 
 
 def _detect(repository: "Repository", config: dict[str, Any], progress: Progress) -> Method:
@@ -64,10 +79,3 @@ def _detect(repository: "Repository", config: dict[str, Any], progress: Progress
     if may_be_head and "layers.0.hidden_norm.weight" in head_tensors(repository, progress):
         return Method.EAGLE3
     return Method.MODEL
-
-
-def _method(asked: Method | None, found: Method) -> Method:
-    # These two are also whole language models.
-    if asked in (None, found) or (asked == Method.MODEL and found in (Method.PARD, Method.MTP)):
-        return asked or found
-    raise ValueError(f"it is a draft for --method {found}, not {asked}")

@@ -38,12 +38,12 @@ class Services:
 @contextmanager
 def launch(
     verifier: VerifierSettings,
-    drafter: DrafterSettings,
+    drafter: DrafterSettings | None,
     *,
     log_level: int = logging.ERROR,
     show: Callable[[Settings, Status], None] = lambda *_: None,
 ) -> Iterator[Services]:
-    """Enters once the drafter has attached. Raises what a child failed with."""
+    """Enters once the drafter, if any, has attached. Raises what a child failed with."""
     news: News = queue.SimpleQueue()
     with ExitStack() as children:
         processes = {"verifier": children.enter_context(_child(verifier, log_level, news))}
@@ -57,8 +57,9 @@ def launch(
                 ready.add(role_of(settings))
             if settings is verifier and status.addresses:
                 address = status.addresses["--port"]
-                drafter = replace(drafter, verifier=status.addresses["--draft-port"])
-                processes["drafter"] = children.enter_context(_child(drafter, log_level, news))
+                if drafter:
+                    drafter = replace(drafter, verifier=status.addresses["--draft-port"])
+                    processes["drafter"] = children.enter_context(_child(drafter, log_level, news))
         yield Services(address, processes, news)
 
 

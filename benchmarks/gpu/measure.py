@@ -57,10 +57,10 @@ class Benchmark:
             target_model, draft = (ModelSettings(name, device="cuda") for name in names)
             # A random draft is never confident, and by default would send a single node.
             limits = TreeLimits() if self._pair else TreeLimits(min_score=0)
-            drafter = DrafterSettings(draft, limits=limits)
+            drafter = DrafterSettings(draft, limits=limits, with_lookup=bool(self._pair))
             requests = [
                 Request(prompt, max_tokens=scale.answer_tokens, sampling=Sampling(temperature=0))
-                for prompt in (PROMPTS if self._pair else [(1, 2)])
+                for prompt in (PROMPTS if self._pair else [(1,)])
             ]
             _release_memory()
             yield self._check(target_model, drafter, requests)

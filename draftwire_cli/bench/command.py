@@ -10,6 +10,7 @@ from typing import Annotated
 from rich.console import Console
 from typer import Argument, Option
 
+from drafter_svc.loading import method_of
 from drafter_svc.settings import Method
 from draftwire import Client, DraftwireError, Request, RequestError
 from draftwire.settings import ModelSettings
@@ -53,12 +54,8 @@ def bench(
     # Each prompt is asked many times, and its prefill is to be timed every time.
     pair = replace(pair, target=replace(pair.target, prefix_cache=False))
     target, drafter = pair.target.settings(pair.model), pair.drafter()
-    # transformers can be assisted only by a whole model, which --method model makes sure of.
-    draft = (
-        drafter.model
-        if drafter.method == Method.MODEL or drafter.name == options.DEFAULT_DRAFT_MODEL
-        else None
-    )
+    # transformers can be assisted only by a whole model.
+    draft = drafter.model if transformers and method_of(drafter) == Method.MODEL else None
     requests = [replace(template, prompt=tokens) for tokens in _tokenize(prompts, file, target)]
     with launch_with_progress(pair) as services, Client(services.address) as client:
         systems = {"draftwire": draftwire_system(client, plain=False)}

@@ -258,7 +258,7 @@ def test_only_the_default_target_gets_the_default_draft():
     draft = PairOptions(**groups).drafter().model
     assert (draft.name, draft.revision) == (DEFAULT_DRAFT_MODEL, None)
     assert PairOptions(draft_device="cuda:1", **groups).drafter().model.device == "cuda:1"
-    assert PairOptions(model="another/model", **groups).drafter() is None
+    assert PairOptions(model="another/model", **groups).drafter().method == "suffix"
 
 
 def test_control_characters_are_spelled_out_for_a_terminal():
