@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from drafter_svc.drafter import Drafter
 from drafter_svc.methods.lookup import LookupDrafter, WithLookup
 from drafter_svc.settings import DrafterSettings, Method
+from draftwire.errors import StartupError
 
 if TYPE_CHECKING:
     from draftwire.model.repository import Repository
@@ -17,10 +18,13 @@ Progress = Callable[[str], None]
 
 
 def load_drafter(settings: DrafterSettings, progress: Progress = lambda _: None) -> Drafter:
+    method = method_of(settings, progress)
+    if settings.feature_layers and method not in (Method.EAGLE3, Method.DFLASH):
+        raise StartupError(f"--feature-layer is for eagle3 and dflash, not for --method {method}")
     lookup = LookupDrafter(settings.lookup, settings.limits)
     if settings.is_lookup:
         return lookup
-    neural = _load_neural(settings, progress)
+    neural = _load_neural(settings, method, progress)
     return WithLookup(neural, lookup) if settings.with_lookup else neural
 
 
@@ -34,20 +38,21 @@ def method_of(settings: DrafterSettings, progress: Progress = lambda _: None) ->
     repository = Repository(settings.model.name, settings.model.revision)
     with repository.reading():
         found = _detect(repository, repository.config_json(), progress)
+        if (asked, found) == (Method.MTP, Method.MODEL):
+            raise ValueError("it has no prediction layer for --method mtp")
         is_whole_model = found in (Method.PARD, Method.MTP)
         if asked not in (None, found) and not (asked == Method.MODEL and is_whole_model):
             raise ValueError(f"it is a draft for --method {found}, not {asked}")
     return asked or found
 
 
-def _load_neural(settings: DrafterSettings, progress: Progress) -> Drafter:
+def _load_neural(settings: DrafterSettings, method: Method, progress: Progress) -> Drafter:
     from drafter_svc.heads.tensors import Target, head_tensors
     from drafter_svc.methods import dflash, eagle3, model, mtp, pard
     from draftwire.model.repository import Repository
     from draftwire.model.runner import ModelRunner
 
     repository = Repository(settings.model.name, settings.model.revision)
-    method = method_of(settings, progress)
     with repository.reading():
         if method in (Method.MODEL, Method.PARD):
             plain = model.ModelDrafter if method == Method.MODEL else pard.PardDrafter

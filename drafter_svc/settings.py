@@ -80,7 +80,10 @@ class DrafterSettings:
         if self.is_lookup and self.model.name:
             raise StartupError(f"--method {self.method} takes no --draft-model")
         if not (self.is_lookup or self.model.name):
-            raise StartupError(f"--method {self.method} needs --draft-model")
+            option = "--model" if self.method == Method.MTP else "--draft-model"
+            raise StartupError(f"--method {self.method} needs {option}")
+        if self.is_lookup and not self.with_lookup:
+            raise StartupError("--no-lookup needs --draft-model")
 
     @property
     def is_lookup(self) -> bool:

@@ -58,7 +58,7 @@ class HeadDrafter(Drafter):
         _, dtype = device.dtypes(settings.model.dtype, embedding.dtype)
         pages, self.max_context = plan_memory(
             settings.model,
-            model_context=parts.config.max_position_embeddings,
+            model_context=target.context,  # a head's own is often just the length it trained on
             needed=0,
             page_bytes=KvShape(len(layers), *layers[0].kv_shape).page_bytes(dtype),
             available=device.free_memory(),

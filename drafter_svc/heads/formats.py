@@ -30,7 +30,8 @@ def layer_config(config: Json, target: Target) -> Any:
     target.require("layer count", config.get("num_target_layers") or target.layers, target.layers)
     made_for = (config.get("speculators_config") or {}).get("verifier") or {}
     ours = target.checkpoint.config.architectures
-    if ours and made_for.get("architectures"):
+    # Older trainers wrote Llama's name whatever the target was.
+    if ours and made_for.get("architectures") not in (None, [], ["LlamaForCausalLM"]):
         target.require("architecture", made_for["architectures"][0], ours[0])
     # A head also serves fine-tunes and copies of its target, so the name proves nothing.
     if made_for.get("name_or_path") not in (None, target.checkpoint.name):

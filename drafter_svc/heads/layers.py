@@ -70,6 +70,7 @@ class Layer:
         mlp: Part | None = None,
         window: int = 0,
         causal: bool = True,
+        norms_heads: bool = False,
     ) -> None:
         config, size, own = parts.config, parts.head_dim, f"{name}.self_attn"
         queries, keys = size * config.num_attention_heads, size * config.num_key_value_heads
@@ -79,7 +80,9 @@ class Layer:
         self.input_norm = parts.norm(f"{name}.input_layernorm")
         self._query = parts.linear(inputs, {f"{own}.q_proj": queries}, bias=bias)
         self._kv = parts.linear(inputs, {f"{own}.k_proj": keys, f"{own}.v_proj": keys}, bias=bias)
-        is_normed = config.model_type == "qwen3" or getattr(config, "use_qk_norm", False)
+        is_normed = (
+            norms_heads or config.model_type == "qwen3" or getattr(config, "use_qk_norm", False)
+        )
         self._query_norm = parts.norm(f"{own}.q_norm", size) if is_normed else None
         self._key_norm = parts.norm(f"{own}.k_norm", size) if is_normed else None
         output_bias = bias and config.model_type != "glm4_moe"

@@ -69,6 +69,7 @@ class Target:
         self.checkpoint, self._progress = Checkpoint(settings.name, settings.revision), progress
         self._plan = plan = blueprint_of(self.checkpoint.config)
         self.layers, self.width, self.vocab_size = len(plan.layers), plan.width, plan.vocab_size
+        self.context = plan.context
 
     def needs(self, layers: Iterable[int]) -> FeatureNeeds:
         return FeatureNeeds(tuple(layers), self.layers, self.width)

@@ -1,6 +1,7 @@
 """DFlash: fills in a block of masks in one pass, attending to the target's features."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -36,8 +37,9 @@ class DflashDrafter(HeadDrafter):
         self._fc = parts.linear(len(taps) * width, {"fc": width})
         self._context_norm, self._norm = parts.norm("hidden_norm"), parts.norm("norm")
         looks_back = not config.get("sliding_window_non_causal")
+        layer = partial(Layer, parts, norms_heads=True)  # Qwen3's, whatever the config says
         layers = [
-            Layer(parts, f"layers.{index}", window=window, causal=bool(window) and looks_back)
+            layer(f"layers.{index}", window=window, causal=bool(window) and looks_back)
             for index, window in enumerate(windows(parts.config))
         ]
 

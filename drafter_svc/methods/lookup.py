@@ -17,10 +17,10 @@ class LookupDrafter(Drafter):
     max_context = 2**31 - 1
 
     def __init__(self, settings: LookupSettings, limits: TreeLimits) -> None:
-        self._settings, self._limits = settings, limits
+        self.settings, self._limits = settings, limits
 
     def open(self, sequence: Sequence) -> None:
-        sequence.lookup = Automaton(self._settings)
+        sequence.lookup = Automaton(self.settings)
 
     def reserve(self, sequence: Sequence) -> bool:
         return True
@@ -93,7 +93,9 @@ class WithLookup(Drafter):
         for sequence in sequences:
             turns, length = self._turns[sequence], len(sequence.tokens)
             # Decided from committed tokens alone, and so before any draw.
-            is_long = _current(sequence).match().length >= LONG_MATCH
+            is_long = _current(sequence).match().length >= max(
+                LONG_MATCH, self._lookup.settings.min_match
+            )
             turns.by_model = not is_long or length - turns.drafted_at > MOST_SKIPPED
             turns.drafted_at = length if turns.by_model else turns.drafted_at
         trees: dict[Sequence, Tree] = {}

@@ -85,14 +85,16 @@ class ModelDrafter(Drafter):
         return self.model.forward(spans)
 
     def _pending(self, sequence: Sequence) -> list[int]:
-        tokens = sequence.tokens[self._states[sequence].table.length :]
-        # The target's embedding table may be padded further than ours.
-        return [token if token < self.model.vocab_size else 0 for token in tokens]
+        return [*map(self._known, sequence.tokens[self._states[sequence].table.length :])]
+
+    def _known(self, token: int) -> int:
+        """The target's embedding table may be padded further than ours."""
+        return token if token < self.model.vocab_size else 0
 
     def _span(self, sequence: Sequence, level: list[Node]) -> Span:
         state = self._states[sequence]
         if level[0].parent is None:
             return state.table.extend(self._pending(sequence), logit_rows=1)
-        nodes = [(state.cached.get(node.parent, ROOT), node.token) for node in level]
+        nodes = [(state.cached.get(node.parent, ROOT), self._known(node.token)) for node in level]
         state.cached |= {node: number for number, node in enumerate(level, len(state.cached))}
         return state.table.extend((), nodes, logit_rows=len(level))

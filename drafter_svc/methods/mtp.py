@@ -23,6 +23,8 @@ class MtpDrafter(RecurrentDrafter):
                 f"--method mtp needs a model of type glm4_moe, not {config.model_type}"
             )
         tensors = target.tensors(f"{name}.")
+        if f"{name}.enorm.weight" not in tensors:
+            raise ValueError("it has no prediction layer: --method model drafts with all of it")
         parts = Parts(tensors, config, open_device(settings.model.device))
         self._embedding_norm = parts.norm(f"{name}.enorm")
         self._state_norm = parts.norm(f"{name}.hnorm")

@@ -83,7 +83,7 @@ class Bench:
 
     def measure(self, case, **options):
         method, shape, kind = case.rsplit("-", 2)
-        return self.usage(method, SHAPES[shape], SAMPLINGS[kind], **options).acceptance_length
+        return self.usage(method, SHAPES[shape], SAMPLINGS[kind], **options)
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +101,11 @@ def id_of(case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_acceptance_length(bench, case, request):
-    measured = bench.measure(case)
+    usage = bench.measure(case)
+    measured = usage.acceptance_length
+    # The figure passes over steps with no tree, which a model should leave only at either end.
+    if not case.startswith(("suffix", "ngram")):
+        assert usage.steps - usage.drafted_steps <= 2 * len(bench.setup(case.rsplit("-", 2)[0])[2])
     if record := os.environ.get("ACCEPTANCE_RECORD"):  # for regenerate.py, which then checks them
         with open(record, "a") as file:
             print(json.dumps([request.node.nodeid, measured]), file=file)
@@ -131,7 +135,7 @@ def keep_the_wrong_slots(drafter):
 
 
 def keep_a_guessed_row(drafter):
-    """The first node's row stays, in place of one from the target's features."""
+    """The first node's row stays, so the features that follow do not fit on."""
 
     def broken(sequence, path):
         table = drafter.table(sequence)
@@ -146,7 +150,7 @@ def keep_a_guessed_row(drafter):
     ids=["model", "eagle3"],
 )
 def test_a_broken_rollback_trips_its_baseline(bench, case, damage):
-    measured = bench.measure(case, damage=damage)
+    measured = bench.measure(case, damage=damage).acceptance_length
     with pytest.raises(AssertionError, match="acceptance fell"):
         checker.check(checker.read(), id_of(case), measured)
 

@@ -103,10 +103,37 @@ def test_a_draft_that_does_not_fit_is_refused_in_one_line(target, cause):
 
 
 def test_mtp_needs_a_checkpoint_that_holds_its_layer(zoo):
-    with pytest.raises(StartupError, match=r"lacks the tensor model\.layers\.2\.enorm"):
+    with pytest.raises(StartupError, match="no prediction layer: --method model"):
         drafter_for(zoo.target, zoo.model("glm4_moe"))
-    with pytest.raises(StartupError, match="for --method model, not mtp"):
+    with pytest.raises(StartupError, match="no prediction layer for --method mtp"):
         drafter_for(zoo.target, zoo.target, method=Method.MTP)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"method": Method.MTP}, "mtp needs --model"),
+        ({"method": Method.PARD}, "pard needs --draft-model"),
+        ({"method": Method.SUFFIX, "draft": "a"}, "takes no --draft-model"),
+        ({"method": Method.NGRAM, "with_lookup": False}, "--no-lookup needs"),
+        ({"method": Method.SUFFIX, "feature_layers": (1,)}, "not for --method suffix"),
+    ],
+    ids=str,
+)
+def test_options_that_cannot_be_combined_are_named(options, cause):
+    with pytest.raises(StartupError, match=cause):
+        drafter_for("target", **options)
+
+
+def test_what_trainers_write_whatever_the_target_is_not_held_against_a_head(zoo, target):
+    qwen = zoo.model("qwen3", num_hidden_layers=8)
+    folder = drafts.eagle3(qwen, layers={"max_position_embeddings": 64})
+    edit_config(speculators_config={"verifier": {"architectures": ["LlamaForCausalLM"]}})(
+        Path(folder)
+    )
+    assert drafter_for(qwen, folder).max_context == 2048
+    layers(num_hidden_layers=2)(Path(folder := drafts.dflash(target)))
+    assert len(drafter_for(target, folder).layers) == 2
 
 
 def test_no_code_of_a_checkpoint_is_run(target, tmp_path):

@@ -8,7 +8,7 @@ from drafter_svc import automaton
 from drafter_svc.automaton import Automaton
 from drafter_svc.methods import lookup
 from drafter_svc.settings import LookupSettings, Method, TreeLimits
-from draftwire import Guide, Request
+from draftwire import Guide, Request, Sampling
 from tests.support.drafts import drafter_for
 from tests.support.lockstep import Lockstep, greedy, record_passes
 from tests.support.models import END, byte_tokenizer
@@ -85,6 +85,19 @@ def test_a_long_match_spares_the_draft_model_all_but_a_few_passes(zoo, copying):
         assert copying(drafter, times=6).acceptance_length > 4
     assert len(passes[True]) < len(passes[False]) / 4
     assert max(map(max, passes[True][1:])) <= lookup.MOST_SKIPPED + 6
+
+
+def test_the_draft_model_works_on_until_lookup_may_take_over(zoo, copying):
+    late = LookupSettings(min_match=30)
+    usage = copying(drafter_for(zoo.target, zoo.draft, with_lookup=True, lookup=late))
+    assert usage.drafted_steps == usage.steps - 1
+
+
+def test_lookup_may_guess_a_token_that_the_draft_model_lacks(zoo):
+    pair, sampling = Lockstep(target := zoo.model(vocab_size=320)), Sampling(logit_bias={300: 100})
+    pair.attach(drafter_for(target, zoo.draft, with_lookup=True))
+    [result] = pair.run(Request([300] * 3, max_tokens=6, sampling=sampling))
+    assert (result.tokens, result.usage.accepted_tokens) == ((300,) * 6, 3)
 
 
 def test_short_matches_join_the_draft_models_tree(zoo, monkeypatch):

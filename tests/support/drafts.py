@@ -196,12 +196,12 @@ METHODS = ["model", "suffix", "ngram", "eagle3", "mtp", "pard", "dflash"]
 METHODS += ["model-with-lookup", "eagle3-with-lookup"]
 
 
-def settings_for(target, draft="", limits=FULL_TREES, *, with_lookup=False, model=None, **options):
+def settings_for(target, draft="", limits=FULL_TREES, *, with_lookup=None, model=None, **options):
     return DrafterSettings(
         ModelSettings(draft, **model or {}),
         target=ModelSettings(target),
         limits=limits,
-        with_lookup=with_lookup,
+        with_lookup=not draft if with_lookup is None else with_lookup,
         **options,
     )
 
