@@ -108,27 +108,27 @@ tests/baselines/test_acceptance.py::test_acceptance_length[eagle3-tree-sampled]:
   hardware: AMD EPYC, with the avx512 and baseline builds
   precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
 tests/baselines/test_acceptance.py::test_acceptance_length[mtp-chain-greedy]:
-  reference: 2.969
+  reference: 3.0
   runs: 2
-  spread: 0.092
+  spread: 0.0
   hardware: AMD EPYC, with the avx512 and baseline builds
   precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
 tests/baselines/test_acceptance.py::test_acceptance_length[mtp-chain-sampled]:
-  reference: 3.137
+  reference: 3.046
   runs: 2
-  spread: 0.027
+  spread: 0.0
   hardware: AMD EPYC, with the avx512 and baseline builds
   precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
 tests/baselines/test_acceptance.py::test_acceptance_length[mtp-tree-greedy]:
-  reference: 3.222
+  reference: 3.212
   runs: 2
-  spread: 0.06
+  spread: 0.0
   hardware: AMD EPYC, with the avx512 and baseline builds
   precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
 tests/baselines/test_acceptance.py::test_acceptance_length[mtp-tree-sampled]:
-  reference: 3.326
+  reference: 3.32
   runs: 2
-  spread: 0.071
+  spread: 0.0
   hardware: AMD EPYC, with the avx512 and baseline builds
   precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
 tests/baselines/test_acceptance.py::test_acceptance_length[pard-chain-greedy]:
