@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from drafter_svc.automaton import Automaton
+from drafter_svc.builder import Guesses
+from drafter_svc.calibration import Calibration
+from drafter_svc.growth import Growth
 from draftwire.rules import Rules
-from draftwire.shaping import Shaper
-from draftwire.speculation import FeatureNeeds, Welcome
+from draftwire.shaping import Path, Shaper
+from draftwire.speculation import FeatureNeeds, Prices, Welcome
 from draftwire.tree import Tree
 
 
@@ -23,12 +26,22 @@ class Sequence:
     cache_salt: str
     random: np.random.Generator  # for the draws of rejection sampling
     target: Welcome
+    calibration: Calibration  # shared by all of a stream's sequences
     shaper: Shaper = field(init=False)  # set before a method is asked to work on the sequence
     lookup: Automaton | None = None  # over `tokens`, if lookup has a say; its own method keeps it
     step: int = 0
-    budget: int = 0  # above 0 while a tree is due
+    budget: int = 0  # this and the next two are the last verdict's
+    prices: Prices | None = None
+    early_trees: int = 0
+    due: bool = False  # whether a tree is
     tree: Tree = field(default_factory=Tree)  # the last one sent, until its verdict
+    guessed: dict[Path, Guesses] = field(default_factory=dict)  # for the nodes expanded so far
     ready: bool = False
+    catching_up: float = 0.0  # its share of the seconds
+
+    @property
+    def most_nodes(self) -> int:
+        return min(self.budget, len(self.prices.nodes)) if self.prices else self.budget
 
 
 class Drafter(ABC):
@@ -37,6 +50,7 @@ class Drafter(ABC):
     tokenizer: Any = None  # without one, it guesses with no regard to a grammar
     tokenizer_fingerprint = ""
     features: FeatureNeeds | None = None
+    hardware: tuple[str, ...] = ()  # as in the hello
     max_context: int  # the most tokens that a sequence and its tree may hold together
 
     @abstractmethod
@@ -69,6 +83,10 @@ class Drafter(ABC):
         Unless the sampling is repeatable, whether a node exists must not depend on its own
         token or on anything drawn after it. TreeBuilder sees to that.
         """
+
+    def ahead(self, sequence: Sequence) -> Growth | None:
+        """Makes room to grow `early_trees` trees below the last one. None if it cannot."""
+        return None
 
     @abstractmethod
     def rollback(self, sequence: Sequence, path: tuple[int, ...]) -> None:

@@ -1,12 +1,15 @@
-"""The drafter's turn: follow the verdicts, draft the trees that are due, else catch up."""
+"""The drafter's turn: follow the verdicts, draft the trees that are due, else work ahead."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from drafter_svc.ahead import Ahead
+from drafter_svc.calibration import Calibration
 from drafter_svc.drafter import Drafter, Sequence
 from draftwire.guide import Guide
 from draftwire.shaping import Shaper
@@ -16,13 +19,14 @@ from draftwire.speculation import (
     Draft,
     DrafterEvent,
     Features,
+    Hello,
     Open,
     Ready,
     Verdict,
     VerifierEvent,
     Welcome,
 )
-from draftwire.tree import Tree
+from draftwire.tree import ROOT, Tree
 
 if TYPE_CHECKING:
     from draftwire.grammar.state import GrammarState
@@ -32,6 +36,7 @@ log = logging.getLogger(__name__)
 Compile = Callable[[Guide], "Future[GrammarState]"]
 
 GRAMMAR_POLL = 0.005  # seconds
+LEARNED_GUESSES = 4
 
 
 class Session:
@@ -49,6 +54,8 @@ class Session:
         self._compile = compile_guide
         self.sequences: dict[int, Sequence] = {}
         self.compiling: dict[int, Future[GrammarState]] = {}  # no work is done on these yet
+        self._calibration = Calibration()
+        self._ahead: dict[int, Ahead | None] = {}  # None if the method could not
 
     def receive(self, events: Iterable[VerifierEvent]) -> None:
         for event in events:
@@ -58,18 +65,23 @@ class Session:
                 case Open(sequence_id, tokens, prompt_length, rules, cache_salt):
                     [random] = self._random.spawn(1)
                     self.sequences[sequence_id] = Sequence(
-                        list(tokens), prompt_length, rules, cache_salt, random, self._target
+                        list(tokens),
+                        prompt_length,
+                        rules,
+                        cache_salt,
+                        random,
+                        self._target,
+                        self._calibration,
                     )
                     self._open(sequence_id)
                 case Features(_, start, data) if known:
                     self._drafter.take_features(known, start, data)
-                case Verdict(_, step, path, tokens, node_budget) if known:
-                    self._drafter.rollback(known, path)
-                    known.tokens += [*(known.tree.tokens[node] for node in path), *tokens]
-                    known.step, known.budget, known.tree = step, node_budget, Tree()
+                case Verdict() if known:
+                    self._follow(known, event)
                 case Close(sequence_id) if known:
                     self._drafter.close(self.sequences.pop(sequence_id))
                     self.compiling.pop(sequence_id, None)
+                    self._ahead.pop(sequence_id, None)
 
     def close(self) -> None:
         self.receive([Close(sequence_id) for sequence_id in self.sequences])
@@ -78,30 +90,77 @@ class Session:
         """Does one piece of work, if there is any. Trees come first, as they are awaited."""
         self._take_grammars()
         opened = {id_: each for id_, each in self.sequences.items() if id_ not in self.compiling}
-        due = {id_: each for id_, each in opened.items() if each.budget}
+        due = {id_: each for id_, each in opened.items() if each.due}
         chosen = due or {
             id_: each
             for id_, each in opened.items()
             if not each.ready and self._drafter.can_catch_up(each)
         }
         if not chosen:
-            return False
+            return any(self._work_ahead(*each) for each in opened.items())
+        start = time.perf_counter()
         declined = [id_ for id_, each in chosen.items() if not self._drafter.reserve(each)]
         self.receive(map(Close, declined))
         ids = {each: id_ for id_, each in chosen.items() if id_ in self.sequences}
 
         events: list[DrafterEvent] = [*map(Decline, declined)]
         if due:
-            for sequence, tree in zip(ids, self._drafter.draft(list(ids)), strict=True):
-                sequence.budget, sequence.tree, sequence.ready = 0, tree, True
-                events.append(Draft(ids[sequence], sequence.step, tree))
+            trees = self._drafter.draft(list(ids))
+            seconds = time.perf_counter() - start
+            for sequence, tree in zip(ids, trees, strict=True):
+                sequence.due, sequence.tree, sequence.ready = False, tree, True
+                events.append(Draft(ids[sequence], sequence.step, tree, seconds=seconds))
         else:
-            for sequence in self._drafter.catch_up(list(ids)):
+            caught_up = self._drafter.catch_up(list(ids))
+            for sequence in ids:
+                sequence.catching_up += (time.perf_counter() - start) / len(ids)
+            for sequence in caught_up:
                 sequence.ready = True
-                events.append(Ready(ids[sequence]))
+                events.append(Ready(ids[sequence], sequence.catching_up))
         if events:
             self._send(events)
         return True
+
+    def _work_ahead(self, id_: int, sequence: Sequence) -> bool:
+        if sequence.early_trees and id_ not in self._ahead:
+            growth = self._drafter.ahead(sequence)
+            self._ahead[id_] = Ahead(sequence, growth) if growth else None
+        ahead = self._ahead.get(id_)
+        if not ahead or ahead.done:
+            return False
+        ahead.advance()
+        if ahead.trees:
+            trees = ahead.trees.items()
+            self._send([Draft(id_, sequence.step + 1, tree, assumed) for assumed, tree in trees])
+        return True
+
+    def _follow(self, sequence: Sequence, verdict: Verdict) -> None:
+        committed = (*(sequence.tree.tokens[node] for node in verdict.path), *verdict.tokens)
+        ahead, early = self._ahead.pop(verdict.sequence_id, None), None
+        if ahead and verdict.node_budget >= sequence.budget:
+            start, was_sent, early = time.perf_counter(), ahead.done, ahead.tree_for(committed)
+            if early is not None and not was_sent:
+                seconds = time.perf_counter() - start
+                self._send([Draft(verdict.sequence_id, verdict.step, early, committed, seconds)])
+        self._learn(sequence, verdict.path, committed)
+        self._drafter.rollback(sequence, verdict.path)
+
+        count = len(committed)
+        below = sequence.guessed.items() if early is not None else ()
+        sequence.guessed = {path[count:]: each for path, each in below if path[:count] == committed}
+        sequence.tokens += committed
+        sequence.step, sequence.tree = verdict.step, early or Tree()
+        sequence.budget, sequence.prices = verdict.node_budget, verdict.prices
+        sequence.early_trees = verdict.early_trees
+        sequence.due = bool(verdict.node_budget) and early is None
+
+    def _learn(self, sequence: Sequence, path: tuple[int, ...], committed: tuple[int, ...]) -> None:
+        children = sequence.tree.children()
+        for depth, node in enumerate((ROOT, *path)):
+            if guesses := sequence.guessed.get(committed[:depth]):
+                # A chosen token is right or wrong even if it was not sent. A drawn one is neither.
+                count = len(children[node]) if guesses.drawn_from else LEARNED_GUESSES
+                self._calibration.learn(guesses, sequence.rules.sampling, count, committed[depth])
 
     def _open(self, sequence_id: int) -> None:
         sequence = self.sequences[sequence_id]
@@ -124,8 +183,8 @@ class Session:
 class Engine:
     """A drafting method, and the session that it works for while a verifier is connected."""
 
-    def __init__(self, drafter: Drafter, compile_guide: Compile | None) -> None:
-        self.drafter, self.compile_guide = drafter, compile_guide
+    def __init__(self, drafter: Drafter, hello: Hello, compile_guide: Compile | None) -> None:
+        self.drafter, self.hello, self.compile_guide = drafter, hello, compile_guide
         self.session: Session | None = None
 
     def switch_to(self, session: Session | None) -> None:

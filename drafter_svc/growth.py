@@ -1,99 +1,84 @@
-"""Grows a tree level by level: deep where the draft is confident, and wide where it is not."""
+"""Grows many trees together, with one round of guesses for each level."""
 
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
+from drafter_svc.builder import Guesses, TreeBuilder
 from drafter_svc.settings import TreeLimits
-from draftwire.tree import ROOT, Proposal, Tree
+from draftwire.shaping import Path
+from draftwire.tree import Tree
 
-# Expanding a node takes a pass of the draft, so it must score this many times --min-score.
-EXPANSION_FACTOR = 3
+if TYPE_CHECKING:
+    from drafter_svc.drafter import Sequence
+
+Parent = tuple["Sequence", Path]  # a node, by the tokens that lead to it
+
+FIXED_PASS_PRICE = 1.4  # times --min-score, for a drafter that gets no prices
 
 
 @dataclass(frozen=True)
-class Guesses:
-    """The children that one parent may have, in the order they were drawn or chosen.
+class Growth:
+    """How one method grows trees. `guess` gets each sequence's parents side by side."""
 
-    `chances[k]` estimates that child k is accepted, given that its parent is. For drawn children
-    it must have been fixed before the draw.
-    """
+    limits: TreeLimits
+    guess: Callable[[list[Parent]], list[Guesses]]
+    free: bool = False  # whether a level takes no pass of a model
 
-    tokens: list[int]
-    chances: list[float]
-    drawn_from: dict[int, float] | None = None
+    def trees(self, sequences: list["Sequence"]) -> list[Tree]:
+        builders: dict[Parent, TreeBuilder] = {
+            (each, ()): self.builder(each, ()) for each in sequences
+        }
+        for _ in self.levels(builders):
+            pass
+        return [each.tree() for each in builders.values()]
 
+    def builder(self, sequence: "Sequence", root: Path) -> TreeBuilder:
+        least, budget = self.limits.min_score, sequence.budget
+        if sequence.prices:
+            prices = [max(least, price) for price in sequence.prices.nodes[:budget]]
+        else:
+            prices = [0, *[least] * (budget - 1)]  # the first node's pass has been paid for
+        return TreeBuilder(self.limits, prices, root)
 
-@dataclass(eq=False)
-class Node:
-    parent: "Node | None"
-    token: int
-    score: float
-    depth: int
-    drawn_from: dict[int, float] | None = None
-    children: list["Node"] = field(default_factory=list)
+    def levels(self, builders: dict[Parent, TreeBuilder]) -> Iterator[None]:
+        """Pauses after each level but the last."""
+        # Fixed now, since the time that a pass takes says something about the tokens drawn before.
+        pass_prices = {sequence: self._pass_price(sequence) for sequence, _ in builders}
+        level = [(sequence, each, each.root) for (sequence, _), each in builders.items()]
+        while level:
+            guessed = self.noted([(sequence, node.path) for sequence, _, node in level])
+            for (sequence, builder, node), guesses in zip(level, guessed, strict=True):
+                builder.expand(node, self._calibrated(sequence, guesses))
+            level = [
+                (sequence, builder, node)
+                for sequence, builder in dict.fromkeys(each[:2] for each in level)
+                for node in builder.next_level(pass_prices[sequence])
+                if node.path[-1] not in sequence.rules.end_tokens
+            ]
+            if level:
+                yield
 
-    @property
-    def path(self) -> tuple[int, ...]:
-        """The tokens from the root's child down to this node."""
-        return (*self.parent.path, self.token) if self.parent else ()
+    def noted(self, parents: list[Parent]) -> list[Guesses]:
+        """Guesses, and keeps them for the verdict."""
+        start, guessed = time.perf_counter(), self.guess(parents)
+        for (sequence, path), guesses in zip(parents, guessed, strict=True):
+            sequence.guessed[path] = guesses
+        if not self.free:
+            sharers = len({sequence for sequence, _ in parents})
+            parents[0][0].calibration.time_pass((time.perf_counter() - start) / sharers)
+        return guessed
 
+    def _calibrated(self, sequence: "Sequence", guesses: Guesses) -> Guesses:
+        if not sequence.prices:
+            return guesses
+        sampling, count = sequence.rules.sampling, self.limits.max_children
+        return replace(guesses, chances=sequence.calibration.chances(guesses, sampling, count))
 
-class TreeBuilder:
-    """Keeps the `budget` best-scoring nodes that the limits allow.
-
-    No node outranks its parent or an earlier sibling. So whether a node is kept depends only on
-    nodes whose scores say nothing about its token, which keeps rejection sampling exact.
-    """
-
-    def __init__(self, limits: TreeLimits, budget: int) -> None:
-        self._limits, self._budget = limits, budget
-        self._best: list[Node] = []  # by falling score, and in draw order among equals
-        self._depth = 0
-        self.root = Node(None, token=-1, score=1.0, depth=0)
-
-    def expand(self, parent: Node, guesses: Guesses) -> None:
-        parent.drawn_from, score = guesses.drawn_from, parent.score
-        for token, chance in zip(guesses.tokens, guesses.chances, strict=True):
-            score = min(score, parent.score * chance)
-            # The root's first child is always kept, since its pass has been paid for.
-            unlikely = score < self._limits.min_score and bool(self._best)
-            if unlikely or len(parent.children) == self._limits.max_children:
-                break
-            parent.children.append(Node(parent, token, score, parent.depth + 1))
-            self._best.append(parent.children[-1])
-        self._best.sort(key=lambda node: -node.score)
-        del self._best[self._budget :]
-
-    def next_level(self, *, free: bool = False) -> list[Node]:
-        """The nodes to expand next, which takes no pass if `free`. None means the tree is done."""
-        self._depth += 1
-        if self._depth >= self._limits.max_depth:
-            return []
-        least = self._limits.min_score * (1 if free else EXPANSION_FACTOR)
-        return [
-            node
-            for node in self._best[: self._budget - 1]  # a child of the last would rank after it
-            if node.depth == self._depth and node.score >= least
-        ]
-
-    def nodes(self) -> list[Node]:
-        """The kept nodes, depth first, so that the likeliest path's KV is already in place."""
-        kept, order, stack = set(self._best), [], [self.root]
-        while stack:
-            order.append(stack.pop())
-            stack += [child for child in reversed(order[-1].children) if child in kept]
-        return order[1:]
-
-    def tree(self) -> Tree:
-        nodes = self.nodes()
-        index: dict[Node | None, int] = {n: i for i, n in enumerate([self.root, *nodes], ROOT)}
-        parents = dict.fromkeys(node.parent for node in nodes)
-        return Tree(
-            tuple(index[node.parent] for node in nodes),
-            tuple(node.token for node in nodes),
-            tuple(node.score for node in nodes),
-            tuple(
-                Proposal(index[parent], tuple(parent.drawn_from), tuple(parent.drawn_from.values()))
-                for parent in parents
-                if parent and parent.drawn_from
-            ),
-        )
+    def _pass_price(self, sequence: "Sequence") -> float:
+        if self.free:
+            return 0
+        if sequence.prices:
+            return sequence.prices.second * sequence.calibration.pass_seconds
+        return FIXED_PASS_PRICE * self.limits.min_score

@@ -1,22 +1,23 @@
 """Turns a draft's logits into trees, as each acceptance rule needs them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from drafter_svc.builder import Guesses
 from drafter_svc.drafter import Sequence
-from drafter_svc.growth import Guesses, Node, TreeBuilder
+from drafter_svc.growth import Growth, Parent
 from drafter_svc.settings import PROPOSAL_TOKENS, TreeLimits
 from draftwire.ops.logits import edited
 from draftwire.ops.sampling import Draw, Sampler
 from draftwire.sampling import Sampling
 from draftwire.shaping import Path
 from draftwire.tree import Tree
-
-Levels = dict[Sequence, list[Node]]
 
 UNFILTERED = Sampling()
 
@@ -26,27 +27,10 @@ LATER_DRAW_CHANCE = 0.35  # given that the earlier siblings were rejected
 LOOKUP_DOUBT = 2  # a power of lookup's chance: the draft has read the same text
 
 
-def grow(
-    sampler: Sampler,
-    limits: TreeLimits,
-    sequences: list[Sequence],
-    logits_of: Callable[[Levels], Tensor],
-    *,
-    free: bool = False,
-) -> list[TreeBuilder]:
-    """Grows all the trees together. `logits_of` gives a row for each node of a level."""
-    builders = {each: TreeBuilder(limits, each.budget) for each in sequences}
-    levels = {each: [builder.root] for each, builder in builders.items()}
-    while levels:
-        parents = [(each, node) for each, nodes in levels.items() for node in nodes]
-        guessed = guess(sampler, logits_of(levels), [(each, node.path) for each, node in parents])
-        for (each, node), guesses in zip(parents, guessed, strict=True):
-            builders[each].expand(node, guesses)
-        for each in [*levels]:
-            nodes = builders[each].next_level(free=free)
-            levels[each] = [node for node in nodes if node.token not in each.rules.end_tokens]
-        levels = {each: nodes for each, nodes in levels.items() if nodes}
-    return [*builders.values()]
+def by_model(
+    sampler: Sampler, limits: TreeLimits, logits_of: Callable[[list[Parent]], Tensor]
+) -> Growth:
+    return Growth(limits, lambda parents: guess(sampler, logits_of(parents), parents))
 
 
 def grow_from_block(
@@ -54,14 +38,19 @@ def grow_from_block(
 ) -> list[Tree]:
     """From one row of logits for each depth, which all the nodes of that depth share."""
 
-    def logits_of(levels: Levels) -> Tensor:
-        return torch.stack([blocks[each][n.depth] for each, nodes in levels.items() for n in nodes])
+    def logits_of(parents: list[Parent]) -> Tensor:
+        return torch.stack([blocks[each][len(path)] for each, path in parents])
 
-    return [each.tree() for each in grow(sampler, limits, [*blocks], logits_of, free=True)]
+    return replace(by_model(sampler, limits, logits_of), free=True).trees([*blocks])
 
 
-def guess(sampler: Sampler, logits: Tensor, parents: list[tuple[Sequence, Path]]) -> list[Guesses]:
-    """One row of logits for each parent, which is given as its sequence and its path."""
+def by_sequence(parents: list[Parent]) -> Iterator[tuple[Sequence, list[Path]]]:
+    for sequence, own in groupby(parents, lambda parent: parent[0]):
+        yield sequence, [path for _, path in own]
+
+
+def guess(sampler: Sampler, logits: Tensor, parents: list[Parent]) -> list[Guesses]:
+    """One row of logits for each parent."""
     # Embedding tables are padded to different sizes, and the target's may be the smaller.
     target = parents[0][0].target
     logits = logits[:, : target.vocab_size]

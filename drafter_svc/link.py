@@ -12,7 +12,7 @@ from drafter_svc.engine import Engine, Session
 from draftwire.client import CHANNEL_OPTIONS
 from draftwire.errors import StartupError
 from draftwire.service import ModelThread, Report, Status, sender_to
-from draftwire.speculation import DrafterEvent, Hello
+from draftwire.speculation import DrafterEvent
 from draftwire.v1.speculation_pb2 import SpeculateRequest
 from draftwire.v1.speculation_pb2_grpc import SpeculationServiceStub
 from draftwire.wire import speculation as wire
@@ -32,12 +32,11 @@ class VerifierLink:
     def __init__(
         self,
         address: str,
-        hello: Hello,
         engine: Engine,
         thread: ModelThread,
         random: np.random.Generator,
     ) -> None:
-        self._address, self._hello, self._random = address, hello, random
+        self._address, self._random = address, random
         self._engine, self._thread = engine, thread
         self._backoff = FIRST_BACKOFF
 
@@ -59,7 +58,7 @@ class VerifierLink:
         outbox: asyncio.Queue[list[DrafterEvent] | None] = asyncio.Queue()
 
         async def requests() -> AsyncIterator[SpeculateRequest]:
-            yield wire.encode_hello(self._hello)
+            yield wire.encode_hello(self._engine.hello)
             while events := await outbox.get():
                 yield wire.encode_drafter_events(events)
 

@@ -2,11 +2,10 @@
 
 import logging
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from drafter_svc.engine import Compile, Engine
+from drafter_svc.engine import Engine
 from drafter_svc.link import VerifierLink
 from drafter_svc.loading import load_drafter
 from drafter_svc.settings import DrafterSettings
@@ -25,22 +24,23 @@ async def serve(
     async with listener.listening(settings.host, settings.port, "--port") as address:
         report(Status("starting", addresses={"--port": address}))
         log.info("loading %s; health is on %s", settings.name, address)
-        drafter = await thread.load(
-            partial(load_drafter, settings, lambda text: report(Status(text)))
-        )
-        compile_guide = await thread.load(partial(_guide_compiler, drafter.tokenizer))
+        engine = await thread.load(partial(load_engine, settings, report))
         await listener.set_serving()
-        hello = Hello(
-            drafter.tokenizer_fingerprint,
-            drafter.max_context,
-            settings.model.max_batch,
-            settings.limits.nodes,
-            features=drafter.features,
-        )
-        engine = Engine(drafter, compile_guide)
-        link = VerifierLink(settings.verifier, hello, engine, thread, np.random.default_rng(random))
+        link = VerifierLink(settings.verifier, engine, thread, np.random.default_rng(random))
         await first_to_end(thread.run(engine.turn), link.run(report))
 
 
-def _guide_compiler(tokenizer: Any) -> Compile | None:
-    return None if tokenizer is None else GrammarCompiler(tokenizer, trusted=True).compile
+def load_engine(settings: DrafterSettings, report: Report) -> Engine:
+    drafter = load_drafter(settings, lambda text: report(Status(text)))
+    hello = Hello(
+        drafter.tokenizer_fingerprint,
+        drafter.max_context,
+        settings.model.max_batch,
+        settings.limits.nodes,
+        features=drafter.features,
+        fixed_budget=settings.limits.fixed_budget,
+        hardware=drafter.hardware,
+    )
+    if drafter.tokenizer is None:
+        return Engine(drafter, hello, None)
+    return Engine(drafter, hello, GrammarCompiler(drafter.tokenizer, trusted=True).compile)

@@ -22,10 +22,13 @@ class Method(StrEnum):
 
 @dataclass(frozen=True)
 class TreeLimits:
-    max_depth: int = 4
-    max_children: int = 2
+    """Caps, within which the verifier's prices size each tree, unless the budget is fixed."""
+
+    max_depth: int = 16
+    max_children: int = 4
     max_nodes: int | None = None
-    min_score: float = 0.1
+    min_score: float = 0.02
+    fixed_budget: bool = False
 
     def __post_init__(self) -> None:
         require_range("--max-depth", self.max_depth, 1, MAX_NODES)
@@ -35,8 +38,9 @@ class TreeLimits:
 
     @property
     def nodes(self) -> int:
-        """By default, one path of full depth with one full set of siblings on it."""
-        return self.max_nodes or min(MAX_NODES, self.max_depth + self.max_children - 1)
+        """A fixed budget is by default one path of full depth, with one full set of siblings."""
+        path = self.max_depth + self.max_children - 1
+        return self.max_nodes or min(MAX_NODES, path if self.fixed_budget else max(path, 32))
 
     def most_expanded(self, budget: int) -> int:
         """How many nodes a draft may run. One keeps its slot even if better ones push it out."""

@@ -11,6 +11,7 @@ from draftwire.generation import (
     Logprob,
     Message,
     ModelInfo,
+    Profile,
     Request,
     Usage,
 )
@@ -39,6 +40,7 @@ __all__ = [
     "Logprob",
     "Message",
     "ModelInfo",
+    "Profile",
     "Request",
     "RequestError",
     "Sampling",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from itertools import groupby
+from itertools import groupby, zip_longest
 from operator import attrgetter
 from typing import Literal
 
@@ -42,6 +42,7 @@ class Request:
     samples: int = 1
     guide: Guide | None = None
     cache_salt: str = field(default="", repr=False)
+    profile: bool = False
 
     def __post_init__(self) -> None:
         stops = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
@@ -81,6 +82,27 @@ class Usage:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Profile:
+    """Where an answer's time went after its first tokens. Profiles add up, as usages do."""
+
+    draft_seconds: float = 0.0
+    wire_seconds: float = 0.0
+    forward_seconds: float = 0.0
+    verify_seconds: float = 0.0
+    early_steps: int = 0
+    accepted_by_depth: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "accepted_by_depth", tuple(self.accepted_by_depth))
+
+    def __add__(self, other: "Profile") -> "Profile":
+        sums = {name: value + vars(other)[name] for name, value in vars(self).items()}
+        depths = zip_longest(self.accepted_by_depth, other.accepted_by_depth, fillvalue=0)
+        sums["accepted_by_depth"] = map(sum, depths)
+        return Profile(**sums)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Logprob:
     """A token's chance under the model itself. `piece` may be part of a UTF-8 character."""
 
@@ -92,7 +114,7 @@ class Logprob:
 
 @dataclass(frozen=True, kw_only=True)
 class Chunk:
-    """A piece of an answer. Only the last has `finish_reason`, `usage` and the prompt's ids."""
+    """A piece of an answer. Only the last has a finish reason, usage, profile and prompt ids."""
 
     text: str
     token_ids: tuple[int, ...]
@@ -102,6 +124,7 @@ class Chunk:
     prompt_token_ids: tuple[int, ...] = ()
     sample_index: int = 0
     logprobs: tuple[Logprob, ...] = ()
+    profile: Profile | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +137,7 @@ class Completion:
     finish_reason: FinishReason
     usage: Usage
     logprobs: tuple[Logprob, ...] = ()
+    profile: Profile | None = None
 
     @classmethod
     def join(cls, chunks: Sequence[Chunk]) -> "Completion":
@@ -130,6 +154,7 @@ class Completion:
             finish_reason=last.finish_reason,
             usage=last.usage,
             logprobs=tuple(each for chunk in chunks for each in chunk.logprobs),
+            profile=last.profile,
         )
 
     @classmethod

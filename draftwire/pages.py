@@ -88,6 +88,10 @@ class PageTable:
     def length(self) -> int:
         return len(self._tokens)
 
+    @property
+    def nodes(self) -> int:
+        return len(self._nodes)
+
     def reuse(self, tokens: Sequence[int]) -> int:
         """Follows `tokens` through cached pages, short of the last token, whose logits are needed.
 

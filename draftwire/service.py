@@ -32,6 +32,7 @@ class Status:
 
 
 Report = Callable[[Status], None]
+Turn = Callable[[], float | None]
 
 
 def join_address(host: str, port: int) -> str:
@@ -103,7 +104,7 @@ class ModelThread:
         """Has the thread make this call between two turns."""
         self._calls.put(partial(function, *args, **kwargs))
 
-    async def run(self, turn: Callable[[], float | None]) -> None:
+    async def run(self, turn: Turn) -> None:
         """Takes turns until cancelled, or one fails.
 
         A turn returns the most seconds to wait for a call before the next, or None for no limit.
@@ -114,7 +115,7 @@ class ModelThread:
             self._calls.put(None)
             await asyncio.to_thread(self._executor.shutdown)
 
-    def _take_turns(self, turn: Callable[[], float | None]) -> None:
+    def _take_turns(self, turn: Turn) -> None:
         while True:
             wait = turn()
             with suppress(queue.Empty):

@@ -28,6 +28,7 @@ class ModelSettings:
     memory_fraction: float | None = None
     prefill_chunk: int | None = None
     prefix_cache: bool = True
+    int8: bool = False  # for a draft only: a CPU then rounds its matrices to 8 bits
 
     def __post_init__(self) -> None:
         if not re.fullmatch("auto|cpu|cuda(:[0-9]+)?", self.device):

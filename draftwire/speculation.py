@@ -30,6 +30,8 @@ class Hello:
     max_nodes: int
     protocol_version: int = PROTOCOL_VERSION
     features: FeatureNeeds | None = None
+    fixed_budget: bool = False
+    hardware: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,22 @@ class Features:
 
 
 @dataclass(frozen=True)
+class Prices:
+    """In tokens: of a tree's best node, its second best and so on, and of a second of drafting."""
+
+    nodes: tuple[float, ...]
+    second: float
+
+
+@dataclass(frozen=True)
 class Verdict:
     sequence_id: int
     step: int
     path: tuple[int, ...]
     tokens: tuple[int, ...]
     node_budget: int
+    prices: Prices | None = None
+    early_trees: int = 0
 
 
 @dataclass(frozen=True)
@@ -73,15 +85,18 @@ class Close:
 @dataclass(frozen=True)
 class Ready:
     sequence_id: int
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True)
 class Draft:
-    """A tree, addressed to the verdict that asked for it."""
+    """A tree, addressed to the verdict that asked for it, or is assumed to."""
 
     sequence_id: int
     step: int
     tree: Tree
+    assumed: tuple[int, ...] = ()
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True)

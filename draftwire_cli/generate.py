@@ -53,7 +53,7 @@ def generate(
         completion = Completion.join(chunks)
         if json:
             fields = asdict(completion)
-            del fields["logprobs"]
+            del fields["logprobs"], fields["profile"]
             print(json_format.dumps(fields), flush=True)
         console.print(_summary(completion, stopwatch.timing()), style="dim")
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from drafter_svc.settings import DrafterSettings
 from draftwire.errors import DraftwireError, StartupError
 from draftwire.service import Status
+from draftwire_cli.in_process import InProcess
 from draftwire_cli.process import Settings, role_of
 from verifier_svc.settings import VerifierSettings
 
@@ -40,13 +41,17 @@ def launch(
     verifier: VerifierSettings,
     drafter: DrafterSettings | None,
     *,
+    in_process: bool = False,
     log_level: int = logging.ERROR,
     show: Callable[[Settings, Status], None] = lambda *_: None,
 ) -> Iterator[Services]:
     """Enters once the drafter, if any, has attached. Raises what a child failed with."""
     news: News = queue.SimpleQueue()
+    first: Settings = verifier
+    if drafter and in_process:
+        first, drafter = InProcess(verifier, drafter), None
     with ExitStack() as children:
-        processes = {"verifier": children.enter_context(_child(verifier, log_level, news))}
+        processes = {"verifier": children.enter_context(child(first, log_level, news))}
         address, ready = "", set[str]()
         while ready != processes.keys():
             settings, status = news.get()
@@ -55,16 +60,16 @@ def launch(
             show(settings, status)
             if status.ready:
                 ready.add(role_of(settings))
-            if settings is verifier and status.addresses:
+            if settings is first and status.addresses:
                 address = status.addresses["--port"]
                 if drafter:
                     drafter = replace(drafter, verifier=status.addresses["--draft-port"])
-                    processes["drafter"] = children.enter_context(_child(drafter, log_level, news))
+                    processes["drafter"] = children.enter_context(child(drafter, log_level, news))
         yield Services(address, processes, news)
 
 
 @contextmanager
-def _child(settings: Settings, log_level: int, news: News) -> Iterator[subprocess.Popen[bytes]]:
+def child(settings: Settings, log_level: int, news: News) -> Iterator[subprocess.Popen[bytes]]:
     # -P keeps the working folder off the import path. In a session of its own, the child does
     # not get the terminal's Ctrl-C, and is stopped from here instead.
     process = subprocess.Popen(

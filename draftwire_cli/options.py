@@ -10,13 +10,16 @@ from typer import Option
 from drafter_svc.settings import NGRAM, DrafterSettings, LookupSettings, Method, TreeLimits
 from draftwire.sampling import Sampling
 from draftwire.settings import Dtype, ModelSettings
-from verifier_svc.settings import VerifierSettings
+from verifier_svc.settings import Overlap, VerifierSettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Model = Annotated[str, Option(help="The target: a hub name or a folder.")]
 Host = Annotated[str, Option(help="The address to listen on.")]
+OverlapOption = Annotated[
+    Overlap, Option(help="Draft while the target runs. auto does, if they share no core or GPU.")
+]
 Raw = Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")]
 
 
@@ -68,11 +71,18 @@ class DraftingOptions:
         TreeLimits.max_children
     )
     max_nodes: Annotated[
-        int | None, Option(help="The most nodes in a tree. By default, depth + children - 1.")
+        int | None,
+        Option(help="The most nodes in a tree: 32, or depth + children - 1 for a fixed budget."),
     ] = None
     min_score: Annotated[
         float, Option(help="Leave out nodes whose estimated chance of acceptance is lower.")
     ] = TreeLimits.min_score
+    fixed_budget: Annotated[
+        bool, Option("--fixed-budget", help="Fill trees to these limits, whether or not it pays.")
+    ] = TreeLimits.fixed_budget
+    int8_draft: Annotated[bool, Option(help="On a CPU, round the draft's weights to 8 bits.")] = (
+        True
+    )
 
     def settings(self, draft: ModelSettings, target: ModelSettings | None) -> DrafterSettings:
         """The draft's name is empty if none was given."""
@@ -85,13 +95,15 @@ class DraftingOptions:
         )
         shortest = min(usual.min_match, longest) if self.min_match is None else self.min_match
         return DrafterSettings(
-            draft,
+            replace(draft, int8=self.int8_draft),
             method=method,
             target=target,
             feature_layers=tuple(self.feature_layer or ()),
             lookup=LookupSettings(shortest, longest),
             with_lookup=self.lookup,
-            limits=TreeLimits(self.max_depth, self.max_children, self.max_nodes, self.min_score),
+            limits=TreeLimits(
+                self.max_depth, self.max_children, self.max_nodes, self.min_score, self.fixed_budget
+            ),
         )
 
 
@@ -107,8 +119,8 @@ class ListeningOptions:
         float, Option(help="Seconds to wait for a tree before dropping its drafter.")
     ] = VerifierSettings.draft_timeout
 
-    def settings(self, model: ModelSettings) -> VerifierSettings:
-        return VerifierSettings(model, **vars(self))
+    def settings(self, model: ModelSettings, overlap: Overlap) -> VerifierSettings:
+        return VerifierSettings(model, **vars(self), overlap=overlap)
 
 
 PRIVATE_PORTS = ListeningOptions(port=0, draft_port=0, http_port=0)
@@ -127,11 +139,15 @@ class PairOptions:
     draft_device: Annotated[
         str | None, Option(help="--device for the draft model. By default, the same.")
     ] = None
+    overlap: OverlapOption = VerifierSettings.overlap
+    in_process: Annotated[
+        bool, Option("--in-process", help="Run the drafter inside the verifier's process.")
+    ] = False
     target: ModelOptions
     drafting: DraftingOptions
 
     def verifier(self, listening: ListeningOptions) -> VerifierSettings:
-        return listening.settings(self.target.settings(self.model))
+        return listening.settings(self.target.settings(self.model), self.overlap)
 
     def drafter(self) -> DrafterSettings:
         is_default = self.model == DEFAULT_MODEL and self.drafting.method in (None, Method.MODEL)

@@ -14,6 +14,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 
 import uvloop
@@ -22,14 +23,15 @@ from drafter_svc import server as drafter
 from drafter_svc.settings import DrafterSettings
 from draftwire.errors import DraftwireError
 from draftwire.service import Report, Status, first_to_end
+from draftwire_cli.in_process import InProcess, joined
 from verifier_svc import server as verifier
 from verifier_svc.settings import VerifierSettings
 
-Settings = VerifierSettings | DrafterSettings
+Settings = VerifierSettings | DrafterSettings | InProcess
 
 
 def role_of(settings: Settings) -> str:
-    return "verifier" if isinstance(settings, VerifierSettings) else "drafter"
+    return "drafter" if isinstance(settings, DrafterSettings) else "verifier"
 
 
 def run_service(
@@ -59,10 +61,15 @@ async def _serve(settings: Settings, report: Report) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    if isinstance(settings, VerifierSettings):
-        await first_to_end(verifier.serve(settings, report), stop.wait())
-    else:
-        await first_to_end(drafter.serve(settings, report), stop.wait())
+    match settings:
+        case VerifierSettings():
+            serving = verifier.serve(settings, report)
+        case DrafterSettings():
+            serving = drafter.serve(settings, report)
+        case InProcess():
+            turn_of = partial(joined, settings.drafter, report)
+            serving = verifier.serve(settings.verifier, report, turn_of=turn_of)
+    await first_to_end(serving, stop.wait())
 
 
 def _run_for_launcher() -> NoReturn:

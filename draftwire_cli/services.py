@@ -13,12 +13,14 @@ from draftwire_cli import options
 from draftwire_cli.launcher import launch
 from draftwire_cli.process import Settings, run_service
 from draftwire_cli.terminal import console, show_error
+from verifier_svc.settings import VerifierSettings
 
 
 def serve(*, pair: options.PairOptions, listening: options.ListeningOptions) -> None:
-    """Run a verifier and a drafter as two processes."""
+    """Run a verifier and a drafter as two processes unless --in-process is given."""
     settings = pair.verifier(listening), pair.drafter()
-    with suppress(KeyboardInterrupt), launch(*settings, log_level=logging.INFO) as services:
+    launching = launch(*settings, in_process=pair.in_process, log_level=logging.INFO)
+    with suppress(KeyboardInterrupt), launching as services:
         console.print(f"ready on {services.address}")
         for role, error in services.failures():
             if role == "verifier":
@@ -31,9 +33,10 @@ def verifier(
     model: options.Model = options.DEFAULT_MODEL,
     target: options.ModelOptions,
     listening: options.ListeningOptions,
+    overlap: options.OverlapOption = VerifierSettings.overlap,
 ) -> None:
     """Serve the target model. It decodes plainly until a drafter attaches."""
-    _run(listening.settings(target.settings(model)))
+    _run(listening.settings(target.settings(model), overlap))
 
 
 def drafter(

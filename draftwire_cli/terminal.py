@@ -47,5 +47,7 @@ def launch_with_progress(pair: PairOptions) -> Iterator[Services]:
 
     with ExitStack() as stack:
         with progress:
-            services = stack.enter_context(launch(verifier, drafter, show=show))
+            services = stack.enter_context(
+                launch(verifier, drafter, in_process=pair.in_process, show=show)
+            )
         yield services

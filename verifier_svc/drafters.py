@@ -1,156 +1,154 @@
-"""The attached drafters: which sequences each has, and which trees are due."""
+"""The attached drafters: which sequences each gets, on what terms, and how that turned out."""
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from weakref import WeakSet
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import grpc
 
 from draftwire.errors import ProtocolError
-from draftwire.speculation import (
-    Close,
-    Decline,
-    Draft,
-    DrafterEvent,
-    Features,
-    Hello,
-    Open,
-    Ready,
-    Verdict,
-    VerifierEvent,
-)
-from draftwire.tree import MAX_NODES
+from draftwire.hardware import are_apart
+from draftwire.speculation import DrafterEvent, Features, VerifierEvent
+from verifier_svc.costs import Costs
 from verifier_svc.features import CHUNK_BYTES, FeatureStore
+from verifier_svc.link import Dismissal, Link, Seat, Terms
+from verifier_svc.planner import Load, Planner, Result
 from verifier_svc.sequence import Sequence
+from verifier_svc.settings import Overlap, VerifierSettings
+
+if TYPE_CHECKING:
+    from draftwire.model.runner import ModelRunner
 
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Dismissal:
-    """Ends a drafter's stream."""
-
-    code: grpc.StatusCode
-    reason: str
-
-
-@dataclass
-class Seat:
-    """What a drafter knows of one sequence."""
-
-    sequence: Sequence
-    length: int
-    step: int
-    features_end: int = 0  # the position after the last one sent
-    ready: bool = False
-    budget: int = 0  # above 0 while a tree is due
-    drafted: bool = False  # whether the sequence's tree is this drafter's, and not a lost one's
-
-
-@dataclass(eq=False)
-class Link:
-    """One drafter's stream."""
-
-    name: str
-    hello: Hello
-    send: Callable[[list[VerifierEvent] | Dismissal], object]
-    seats: dict[int, Seat] = field(default_factory=dict)  # by the id that it knows them by
-    opened: int = 0
-    declined: WeakSet[Sequence] = field(default_factory=WeakSet)
-    deadline: float = 0.0
-
-    @property
-    def owes_trees(self) -> bool:
-        return any(seat.budget for seat in self.seats.values())
-
-    def node_limit(self, sequence: Sequence) -> int:
-        room = self.hello.max_context - len(sequence.tokens)
-        return min(MAX_NODES, self.hello.max_nodes, room, sequence.useful_nodes)
-
-    def can_take(self, sequence: Sequence) -> bool:
-        # The first tree follows the next step, so a limit of 1 would be spent by then.
-        worthwhile = min(self.hello.max_context - len(sequence.tokens), sequence.useful_nodes) > 1
-        has_room = len(self.seats) < self.hello.max_sequences
-        return worthwhile and has_room and sequence not in self.declined
+EARLY_TREES = 4
+FADING = 0.999  # for each step, so that a slow catch-up is tried again in the end
+LONG_ANSWER = 256  # the most tokens that an answer is expected still to have
 
 
 class DrafterPool:
-    def __init__(self, features: FeatureStore, *, vocab_size: int, timeout: float) -> None:
-        self._features, self._vocab_size, self._timeout = features, vocab_size, timeout
-        self.links: list[Link] = []
+    def __init__(
+        self,
+        target: "ModelRunner",
+        features: FeatureStore,
+        costs: Costs,
+        settings: VerifierSettings,
+    ) -> None:
+        self._target, self._features, self._costs = target, features, costs
+        self._timeout, self._overlap = settings.draft_timeout, settings.overlap
+        self.links: dict[Link, Planner] = {}
 
     def attach(self, link: Link) -> None:
-        self.links.append(link)
+        self.links[link] = Planner(self._costs, may_rest=not link.hello.fixed_budget)
         needs = [each.hello.features for each in self.links if each.hello.features]
         self._features.keep(layer for each in needs for layer in each.layers)
-        log.info("drafter %s attached", link.name)
+        log.info(
+            "drafter %s attached, with overlap %s", link.name, ("off", "on")[self._overlaps(link)]
+        )
 
     def detach(self, link: Link, dismissal: Dismissal | None = None) -> None:
         """Its sequences go on plainly until another drafter takes them."""
-        if link not in self.links:
+        if not self.links.pop(link, None):
             return
-        self.links.remove(link)
         if dismissal:
             log.warning("dropped drafter %s: %s", link.name, dismissal.reason)
             link.send(dismissal)
         else:
             log.info("drafter %s left", link.name)
 
-    def receive(self, link: Link, events: Iterable[DrafterEvent]) -> None:
+    def receive(
+        self, link: Link, events: Iterable[DrafterEvent], arrived: float | None = None
+    ) -> None:
+        """`arrived` is by `time.monotonic`, for events that have waited out a pass."""
+        now = arrived or time.monotonic()
         try:
             for event in events if link in self.links else ():
-                self._receive(link, event)
+                link.receive(event, vocab_size=self._target.vocab_size, now=now)
         except ProtocolError as error:
             self.detach(link, Dismissal(grpc.StatusCode.INVALID_ARGUMENT, str(error)))
 
-    def update(self, running: Iterable[Sequence]) -> None:
+    def with_groups(self, load: Load) -> Load:
+        """Splits the batch if one half should be drafted while the other is verified."""
+        in_turns = load.sequences > 1 and any(
+            self._overlap == Overlap.ON or planner.gains_by_turns(load)
+            for link, planner in self.links.items()
+            if link.seats and self._overlaps(link)
+        )
+        return replace(load, groups=2) if in_turns else load
+
+    def update(self, running: Iterable[Sequence], load: Load) -> None:
         """Tells the drafters what has changed, and finds drafters for sequences that have none."""
-        # A verdict asks for a tree, so the features that it takes go before it.
-        news = {
-            link: [*_closes(link), *self._new_features(link), *self._verdicts(link)]
-            for link in self.links
-        }
-        seated = {seat.sequence for link in self.links for seat in link.seats.values()}
-        for sequence in running:
-            if sequence.request.plain or sequence in seated:
-                continue
-            if able := [link for link in self.links if link.can_take(sequence)]:
-                link = min(able, key=lambda each: len(each.seats))
-                news[link].append(_open(link, sequence))
+        news = {link: self._news(link, load) for link in self.links}
+        seated = self.seats()
+        if unseated := [each for each in running if not each.request.plain and each not in seated]:
+            gains = {link: planner.gain(load) for link, planner in self.links.items()}
+            for sequence in unseated:
+                if able := [link for link in gains if self._pays(link, sequence, gains[link])]:
+                    link = min(able, key=lambda each: len(each.seats))
+                    news[link].append(link.open(sequence))
         for link, events in news.items():
             for message in _messages([*events, *self._new_features(link)]):
                 link.send(message)
 
-    def time_to_wait(self) -> float:
-        """How long to wait for the trees that are due, or 0 if none is. Drops overdue drafters.
+    def seats(self) -> dict[Sequence, Seat]:
+        return {seat.sequence: seat for link in self.links for seat in link.seats.values()}
+
+    def time_to_wait(self, sequences: Collection[Sequence]) -> float:
+        """How long to wait for their trees, or 0 if none is due. Drops overdue drafters.
 
         The timeout is for faults only: stepping without a late tree would favour small trees.
         """
         now, waits = time.monotonic(), []
-        for link in [link for link in self.links if link.owes_trees]:
-            if link.deadline > now:
-                waits.append(link.deadline - now)
-            else:
+        for link in list(self.links):
+            due = [s.asked_at for s in link.seats.values() if s.is_due and s.sequence in sequences]
+            if due and (left := min(due) + self._timeout - now) > 0:
+                waits.append(left)
+            elif due:
                 reason = f"no tree within --draft-timeout ({self._timeout:g} s)"
                 self.detach(link, Dismissal(grpc.StatusCode.DEADLINE_EXCEEDED, reason))
         return min(waits, default=0)
 
-    def _receive(self, link: Link, event: DrafterEvent) -> None:
-        if event.sequence_id >= link.opened:
-            raise ProtocolError(f"sequence {event.sequence_id} was never opened")
-        seat = link.seats.get(event.sequence_id)
-        if seat is None:
-            return  # the event crossed the sequence's close
-        match event:
-            case Ready():
-                seat.ready = True
-            case Decline():
-                link.declined.add(link.seats.pop(event.sequence_id).sequence)
-            case Draft(_, step, tree) if seat.budget and step == seat.step:
-                tree.validate(vocab_size=self._vocab_size, max_nodes=seat.budget)
-                seat.budget, seat.drafted, seat.sequence.tree = 0, True, tree
+    def record(self, load: Load, *, rows: int, wait: float) -> None:
+        """Shows each planner what its drafter's trees brought in the step that has just run."""
+        for link, planner in self.links.items():
+            stepped = [s for s in link.seats.values() if s.sequence.usage.steps != s.step]
+            drafts = [(seat, seat.answer.tree) for seat in stepped if seat.answer]
+            result = Result(
+                rows,
+                wait,
+                trees=len(drafts),
+                nodes=sum(len(tree) for _, tree in drafts),
+                accepted=sum(len(seat.sequence.last_path) for seat, _ in drafts),
+                latency=max((seat.latency for seat, _ in drafts), default=0),
+            )
+            link.seconds_per_token *= FADING
+            if load.drafted:
+                planner.record(load, result)
+
+    def _pays(self, link: Link, sequence: Sequence, gain: float) -> bool:
+        """On shared hardware, the gain must also make up for the draft's prefill."""
+        if link.hello.fixed_budget or not gain:
+            return link.hello.fixed_budget and link.can_take(sequence)
+        cost = 0 if self._overlaps(link) else link.seconds_per_token * len(sequence.tokens)
+        return link.can_take(sequence) and gain * min(sequence.useful_nodes, LONG_ANSWER) > cost
+
+    def _overlaps(self, link: Link) -> bool:
+        if self._overlap == Overlap.AUTO:
+            return are_apart(link.hello.hardware, self._target.device.hardware)
+        return self._overlap == Overlap.ON
+
+    def _news(self, link: Link, load: Load) -> list[VerifierEvent]:
+        planner = self.links[link]
+        news: list[VerifierEvent] = [*link.closes(resting=planner.is_resting(load))]
+        # A verdict asks for a tree, so the features that it takes go before it.
+        news += self._new_features(link)
+        if all(seat.sequence.usage.steps == seat.step for seat in link.seats.values()):
+            return news
+        prices = None if link.hello.fixed_budget else planner.prices(load, link.max_nodes)
+        early_trees = EARLY_TREES * (load.sequences == 1 and self._overlaps(link))
+        return [*news, *link.verdicts(Terms(prices, early_trees, self._target.max_context))]
 
     def _new_features(self, link: Link) -> Iterator[Features]:
         if not (needs := link.hello.features):
@@ -161,28 +159,6 @@ class DrafterPool:
                 for start, data in self._features.read(table, needs, seat.features_end):
                     yield Features(sequence_id, start, data)
                 seat.features_end = table.length
-
-    def _verdicts(self, link: Link) -> Iterator[Verdict]:
-        for sequence_id, seat in link.seats.items():
-            sequence = seat.sequence
-            if sequence.usage.steps == seat.step:
-                continue
-            # Pages are taken for the budget, so that no tree is refused for its own size.
-            limit = link.node_limit(sequence)
-            can_draft = seat.ready and len(sequence.pending) == 1  # not just preempted
-            if can_draft and sequence.table.reserve(len(sequence.tokens) + limit):
-                seat.budget, link.deadline = limit, time.monotonic() + self._timeout
-            path, seat.drafted = sequence.last_path if seat.drafted else (), False
-            tokens = tuple(sequence.tokens[seat.length + len(path) :])
-            seat.length, seat.step = len(sequence.tokens), sequence.usage.steps
-            yield Verdict(sequence_id, seat.step, path, tokens, seat.budget)
-
-
-def _closes(link: Link) -> Iterator[Close]:
-    for sequence_id, seat in list(link.seats.items()):
-        if seat.sequence.ended or link.node_limit(seat.sequence) < 1:
-            del link.seats[sequence_id]
-            yield Close(sequence_id)
 
 
 def _messages(events: list[VerifierEvent]) -> Iterator[list[VerifierEvent]]:
@@ -197,10 +173,3 @@ def _messages(events: list[VerifierEvent]) -> Iterator[list[VerifierEvent]]:
             message, size = [], 0
     if message:
         yield message
-
-
-def _open(link: Link, sequence: Sequence) -> Open:
-    sequence_id, link.opened = link.opened, link.opened + 1
-    link.seats[sequence_id] = Seat(sequence, len(sequence.tokens), sequence.usage.steps)
-    tokens, salt = tuple(sequence.tokens), sequence.request.cache_salt
-    return Open(sequence_id, tokens, sequence.usage.prompt_tokens, sequence.rules, salt)

@@ -1,5 +1,6 @@
 """The verifier's step: schedule, run the target, shape, verify, commit."""
 
+import time
 from dataclasses import replace
 from random import Random
 from typing import TYPE_CHECKING
@@ -8,7 +9,7 @@ import grpc
 from torch import Tensor
 
 from draftwire.errors import RequestError
-from draftwire.generation import Request, Usage
+from draftwire.generation import Profile, Request, Usage
 from draftwire.model.runner import ModelRunner
 from draftwire.ops.logits import edited, score
 from draftwire.ops.sampling import NO_TOKEN, Draw, Outcome
@@ -16,8 +17,10 @@ from draftwire.pages import Move, PageTable
 from draftwire.rules import Rules
 from draftwire.shaping import Edits, Shaper
 from draftwire.tree import ROOT
+from verifier_svc.costs import Costs
 from verifier_svc.drafters import DrafterPool
 from verifier_svc.features import FeatureStore
+from verifier_svc.profiling import StepTimer
 from verifier_svc.prompts import require_tokens
 from verifier_svc.scheduler import Batch, Scheduler
 from verifier_svc.sequence import Emit, Sequence
@@ -37,9 +40,9 @@ class Engine:
             max_batch=settings.model.max_batch, prefill_chunk=target.prefill_chunk
         )
         self._features = FeatureStore(target.pool.size, target.blueprint.width)
-        self.drafters = DrafterPool(
-            self._features, vocab_size=target.vocab_size, timeout=settings.draft_timeout
-        )
+        self._costs = Costs()
+        self.drafters = DrafterPool(target, self._features, self._costs, settings)
+        self._idle_since = self._verified_at = 0.0
 
     def new_sequence(
         self,
@@ -69,21 +72,31 @@ class Engine:
     def turn(self) -> float | None:
         """Steps if it can. Returns how long to wait for news, as ModelThread.run describes."""
         self.scheduler.admit()
-        self.drafters.update(self.scheduler.running)
+        load = self.drafters.with_groups(self.scheduler.load())
+        self.drafters.update(self.scheduler.running, load)
         if not self.scheduler.running:
             return None
-        wait = self.drafters.time_to_wait()
-        if not wait:
-            self.step()
-        return wait
+        group = self.scheduler.next_group(load.groups)
+        if wait := self.drafters.time_to_wait(set(group)):
+            return wait
+        start = time.perf_counter()
+        batch = self.scheduler.next_batch(group)
+        timer = StepTimer(batch, self.drafters, self.target.device, self._verified_at)
+        self.step(batch, timer)
+        end = time.perf_counter()
+        self._costs.record(batch.rows, len(batch.spans), batch.context, end - start)
+        self.drafters.record(load, rows=batch.rows, wait=start - self._idle_since)
+        self._idle_since, self._verified_at = end, timer.verified_at
+        return 0
 
-    def step(self) -> None:
-        batch = self.scheduler.next_batch()
+    def step(self, batch: Batch, timer: StepTimer) -> None:
         self.target.tap(self._features.layers)
         logits = self.target.forward(batch.spans)  # [roots and nodes, vocab]
+        timer.forwarded()
         shaped = edited(logits, _edits(batch, logits.shape[1]))
         trees, draws = [each.tree for each in batch.decoding], [*map(_draw, batch.decoding)]
         outcomes = self.target.device.sampler.verify(shaped, trees, draws)
+        timer.verified()
         results = zip(batch.decoding, outcomes, batch.roots, strict=True)
         moves = [self._commit(*each, logits) for each in results]
         self.target.move(moves)
@@ -117,6 +130,9 @@ class Engine:
                 rows = [root + 1 + node for node in (ROOT, *outcome.path)][: len(progress.tokens)]
                 scores = score(logits[rows], progress.tokens, alternatives)
                 progress = replace(progress, scores=tuple(scores))
+            if sequence.request.profile:
+                sequence.profile += Profile(accepted_by_depth=(1,) * progress.accepted)
+                progress = replace(progress, profile=sequence.profile)
             sequence.emit(progress)
         moves = sequence.table.keep(sequence.last_path)
         # A failure beyond the answer's end is one that plain decoding never meets.

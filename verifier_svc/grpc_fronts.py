@@ -2,22 +2,15 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from typing import TYPE_CHECKING
 
 import grpc
 
 from draftwire.errors import ProtocolError, RequestError
 from draftwire.service import sender_to
-from draftwire.speculation import (
-    MAX_FEATURE_LAYERS,
-    PROTOCOL_VERSION,
-    Hello,
-    VerifierEvent,
-    Welcome,
-)
-from draftwire.tree import MAX_NODES, MAX_PROPOSAL_TOKENS
+from draftwire.speculation import VerifierEvent
 from draftwire.v1.generation_pb2 import (
     GenerateRequest,
     GenerateResponse,
@@ -29,11 +22,8 @@ from draftwire.v1.speculation_pb2 import SpeculateRequest, SpeculateResponse
 from draftwire.v1.speculation_pb2_grpc import SpeculationServiceServicer
 from draftwire.wire import speculation as wire
 from draftwire.wire.generation import decode_request, encode_chunk, encode_model_info
-from verifier_svc.drafters import Dismissal, Link
+from verifier_svc.link import Dismissal, Link, mismatch, welcome_of
 from verifier_svc.verifier import Verifier, require_loaded
-
-if TYPE_CHECKING:
-    from draftwire.model.runner import ModelRunner
 
 log = logging.getLogger(__name__)
 
@@ -82,8 +72,7 @@ class SpeculationFront(SpeculationServiceServicer):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         verifier = await asyncio.shield(self._loaded)
         target, pool = verifier.engine.target, verifier.engine.drafters
-        name = target.checkpoint.name
-        if reason := _mismatch(hello, target):
+        if reason := mismatch(hello, target):
             log.warning("refused drafter %s: %s", context.peer(), reason)
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, reason)
 
@@ -92,8 +81,7 @@ class SpeculationFront(SpeculationServiceServicer):
         verifier.thread.call(pool.attach, link)
         reader = asyncio.create_task(_read(messages, verifier, link))
         try:
-            welcome = Welcome(name, target.vocab_size, MAX_NODES, MAX_PROPOSAL_TOKENS)
-            yield wire.encode_welcome(welcome)
+            yield wire.encode_welcome(welcome_of(target))
             while not isinstance(news := await outbox.get(), Dismissal):
                 yield wire.encode_verifier_events(news)
             context.set_code(news.code)
@@ -107,33 +95,10 @@ async def _read(messages: AsyncIterator[SpeculateRequest], verifier: Verifier, l
     pool = verifier.engine.drafters
     try:
         async for message in messages:
-            verifier.thread.call(pool.receive, link, wire.decode_drafter_events(message))
+            events = wire.decode_drafter_events(message)
+            verifier.thread.call(pool.receive, link, events, time.monotonic())
     except ProtocolError as error:
         dismissal = Dismissal(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         verifier.thread.call(pool.detach, link, dismissal)
     else:
         link.send(Dismissal(grpc.StatusCode.OK, ""))
-
-
-def _mismatch(hello: Hello, target: "ModelRunner") -> str | None:
-    model, layers, width = (
-        target.checkpoint.name,
-        target.blueprint.kv.layers,
-        target.blueprint.width,
-    )
-    if hello.protocol_version != PROTOCOL_VERSION:
-        return f"the drafter speaks protocol {hello.protocol_version}, not {PROTOCOL_VERSION}"
-    if hello.tokenizer_fingerprint not in ("", target.checkpoint.tokenizer_fingerprint):
-        return f"the draft model's tokenizer differs from that of the target, {model}"
-    if not hello.max_nodes:
-        return "the drafter's hello allows no nodes"
-    if not (needs := hello.features):
-        return None
-    if (needs.target_layers, needs.width) != (layers, width):
-        return (
-            f"the draft is for a target of {needs.target_layers} layers of width {needs.width},"
-            f" and {model} has {layers} of width {width}"
-        )
-    if not 0 < len(needs.layers) <= MAX_FEATURE_LAYERS or max(needs.layers) > layers + 1:
-        return f"the drafter must ask for 1 to {MAX_FEATURE_LAYERS} of layers 0 to {layers + 1}"
-    return None

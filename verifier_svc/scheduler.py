@@ -3,8 +3,10 @@
 from collections import deque
 from dataclasses import dataclass
 from itertools import accumulate
+from statistics import fmean
 
 from draftwire.batch import Span
+from verifier_svc.planner import Load
 from verifier_svc.sequence import Sequence
 
 
@@ -18,6 +20,14 @@ class Batch:
         """For each decoding sequence, the row of its root's logits. Its nodes' rows follow."""
         return [0, *accumulate(1 + len(each.tree) for each in self.decoding)][:-1]
 
+    @property
+    def rows(self) -> int:
+        return sum(len(span.tokens) for span in self.spans)
+
+    @property
+    def context(self) -> float:
+        return fmean(span.committed for span in self.spans)
+
 
 class Scheduler:
     """First come, first served. When pages run out, the youngest sequence gives up its own."""
@@ -26,6 +36,7 @@ class Scheduler:
         self._max_batch, self._prefill_chunk = max_batch, prefill_chunk
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
+        self._last_group: set[Sequence] = set()
 
     def add(self, *sequences: Sequence) -> None:
         self.waiting += sequences
@@ -35,29 +46,51 @@ class Scheduler:
         if not sequence.ended:
             sequence.ended = True
             sequence.table.release()
+            self._last_group.discard(sequence)
             (self.running if sequence in self.running else self.waiting).remove(sequence)
 
     def admit(self) -> None:
         """Finds pages for the running sequences' committed tokens, and then for waiting ones.
 
-        Call it after a step and before trees are asked for, so that it preempts none with a tree.
+        A sequence that has been asked for a tree has its pages, and keeps them.
         """
+        untied = [each for each in self.running if not each.budget]
         served = 0
-        while served < len(self.running):
-            if _reserve(self.running[served]):
+        while served < len(untied):
+            if _reserve(untied[served]):
                 served += 1
             else:
-                self._preempt(self.running.pop())
+                self._preempt(untied.pop())
         while self.waiting and len(self.running) < self._max_batch and _start(self.waiting[0]):
             self.running.append(self.waiting.popleft())
 
-    def next_batch(self) -> Batch:
+    def load(self) -> Load:
+        running = self.running
+        return Load(
+            sequences=len(running),
+            drafted=sum(not each.request.plain for each in running),
+            context=fmean([len(each.tokens) for each in running] or [0]),
+            prefill_rows=min(
+                self._prefill_chunk,
+                sum(len(each.tokens) - each.table.length - 1 for each in running),
+            ),
+        )
+
+    def next_group(self, groups: int) -> list[Sequence]:
+        """All that run, or with two groups, up to half of them, from those that last sat out."""
+        if groups == 1:
+            return self.running
+        rested = [each for each in self.running if each not in self._last_group]
+        return (rested or self.running)[: -(-len(self.running) // 2)]
+
+    def next_batch(self, group: list[Sequence]) -> Batch:
         """Every decoding sequence with its whole tree, and one chunk shared by those that prefill.
 
         A tree is never cut or dropped for its size, which would bias rejection sampling.
         """
         batch, room = Batch([], []), self._prefill_chunk
-        for sequence in self.running:
+        self._last_group = set(group)
+        for sequence in group:
             sequence.reuse_prefix()  # also what the sequences before it have just taken on
             tokens, tree = sequence.pending, sequence.tree
             if len(tokens) - 1 <= room:
@@ -74,6 +107,7 @@ class Scheduler:
         """It resumes by prefilling what has left the cache by then, which gives the same KV."""
         sequence.table.release()
         sequence.preempted = True
+        self.running.remove(sequence)
         self.waiting.appendleft(sequence)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from draftwire.errors import RequestError
-from draftwire.generation import FinishReason, Request, Usage
+from draftwire.generation import FinishReason, Profile, Request, Usage
 from draftwire.pages import PageTable
 from draftwire.rules import Rules
 from draftwire.shaping import Shaper
@@ -26,6 +26,7 @@ class Progress:
     finish_reason: FinishReason | None
     usage: Usage
     scores: "tuple[Score, ...]" = ()
+    profile: Profile | None = None
 
 
 Emit = Callable[[Progress | RequestError], object]
@@ -47,7 +48,9 @@ class Sequence:
     emit: Emit
     usage: Usage
     tree: Tree = field(default_factory=Tree)
+    budget: int = 0  # above 0 from when a tree is asked for until its step
     last_path: tuple[int, ...] = ()
+    profile: Profile = field(default_factory=Profile)  # kept only if the request asks
     preempted: bool = False  # ever
     ended: bool = False
 
@@ -85,7 +88,7 @@ class Sequence:
             accepted_tokens=accepted,
             drafted_steps=1 if self.tree else 0,
         )
-        self.tree, self.last_path = Tree(), path[:accepted]
+        self.tree, self.budget, self.last_path = Tree(), 0, path[:accepted]
         return Progress(tuple(self.tokens[start:]), tuple(texts), accepted, reason, self.usage)
 
     def _append(self, token: int) -> tuple[str, FinishReason | None]:

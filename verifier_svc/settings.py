@@ -1,10 +1,19 @@
 """The verifier's options."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 from itertools import combinations
 
 from draftwire.errors import StartupError
 from draftwire.settings import ModelSettings, require_range
+
+
+class Overlap(StrEnum):
+    """Whether a drafter works while the target does."""
+
+    AUTO = "auto"  # if they share no core and no GPU
+    ON = "on"
+    OFF = "off"
 
 
 @dataclass(frozen=True)
@@ -15,6 +24,7 @@ class VerifierSettings:
     draft_port: int = 50052
     http_port: int = 8000
     draft_timeout: float = 10.0
+    overlap: Overlap = Overlap.AUTO
 
     @property
     def name(self) -> str:

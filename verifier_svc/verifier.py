@@ -103,6 +103,7 @@ class Verifier:
                     chunk,
                     finish_reason=step.finish_reason,
                     usage=step.usage,
+                    profile=step.profile,
                     prompt_token_ids=tuple(sequence.tokens[:echoed]),
                 )
             yield chunk

@@ -11,7 +11,9 @@ from draftwire import Client, Request, Sampling, Usage
 from draftwire_cli.options import DEFAULT_PAIR, DraftingOptions
 from draftwire_cli.terminal import launch_with_progress
 
-FIRST_TOKEN = DraftingOptions(lookup=False, max_depth=1, max_children=1, min_score=0)
+FIRST_TOKEN = DraftingOptions(
+    lookup=False, max_depth=1, max_children=1, min_score=0, fixed_budget=True, int8_draft=False
+)
 TREES = {
     "a chain of 4": replace(FIRST_TOKEN, max_depth=4),
     "a tree of 8": replace(FIRST_TOKEN, max_depth=4, max_children=4, max_nodes=8),

@@ -14,10 +14,9 @@ from drafter_svc.settings import DrafterSettings
 from draftwire import Request, RequestError
 from draftwire.model.runner import ModelRunner
 from draftwire.settings import ModelSettings
-from draftwire.speculation import Hello, Welcome
-from draftwire.tree import MAX_NODES, MAX_PROPOSAL_TOKENS
-from verifier_svc.drafters import Dismissal, Link
+from draftwire.speculation import Hello
 from verifier_svc.engine import Engine
+from verifier_svc.link import Dismissal, Link, welcome_of
 from verifier_svc.prompts import encode_prompt
 from verifier_svc.sequence import Progress, Sequence
 from verifier_svc.settings import VerifierSettings
@@ -38,11 +37,10 @@ def generate(
     engine = Engine(target, VerifierSettings(settings, draft_timeout=3600), Random(0))
     drafter = ModelDrafter(ModelRunner(draft.model, draft=True), draft.limits)
     inbox: list[Any] = []
-    hello = Hello("", drafter.max_context, len(requests), draft.limits.nodes)
+    hello = Hello("", drafter.max_context, len(requests), draft.limits.nodes, fixed_budget=True)
     link = Link("in process", hello, inbox.append)
-    welcome = Welcome(settings.name, target.vocab_size, MAX_NODES, MAX_PROPOSAL_TOKENS)
     send = partial(engine.drafters.receive, link)
-    session = Session(drafter, welcome, send, np.random.default_rng(0))
+    session = Session(drafter, welcome_of(target), send, np.random.default_rng(0))
     engine.drafters.attach(link)
 
     sequences: list[Sequence] = []

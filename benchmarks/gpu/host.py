@@ -25,7 +25,7 @@ SOURCE = Path(__file__).with_name("host.cpp")
 
 class HostGpu(gpu.Gpu):
     name, processors, total_memory = "a host stand-in for a GPU", 4, 2**28
-    device = torch.device("cpu")
+    uuid, device = "host", torch.device("cpu")
 
     def __init__(self, name: str) -> None:
         torch.set_num_threads(1)

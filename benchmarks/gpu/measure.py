@@ -56,7 +56,9 @@ class Benchmark:
             ]
             target_model, draft = (ModelSettings(name, device="cuda") for name in names)
             # A random draft is never confident, and by default would send a single node.
-            limits = TreeLimits() if self._pair else TreeLimits(min_score=0)
+            limits = (
+                TreeLimits() if self._pair else TreeLimits(4, 2, min_score=0, fixed_budget=True)
+            )
             drafter = DrafterSettings(draft, limits=limits, with_lookup=bool(self._pair))
             requests = [
                 Request(prompt, max_tokens=scale.answer_tokens, sampling=Sampling(temperature=0))

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from drafter_svc.drafter import Drafter, Sequence
-from drafter_svc.growth import Node
-from drafter_svc.guessing import Levels, grow
+from drafter_svc.growth import Parent
+from drafter_svc.guessing import by_model, by_sequence
 from drafter_svc.heads.attention import Rows
 from drafter_svc.heads.layers import Layer, Parts
 from drafter_svc.heads.tensors import Target
@@ -18,6 +18,7 @@ from draftwire.batch import PAGE_SIZE, Span
 from draftwire.model.blueprint import KvShape
 from draftwire.model.memory import plan_memory
 from draftwire.pages import PagePool, PageTable
+from draftwire.shaping import Path
 from draftwire.speculation import FeatureNeeds
 from draftwire.tree import ROOT, Tree
 
@@ -52,7 +53,7 @@ class HeadDrafter(Drafter):
         self.tokenizer_fingerprint = target.checkpoint.tokenizer_fingerprint
         self.features, self.layers, self.limits = target.needs(taps), layers, settings.limits
         self.device = device = parts.device
-        self._rotary = parts.rotary
+        self.hardware, self._rotary = device.hardware, parts.rotary
         self.prefill_chunk = settings.model.prefill_chunk or device.prefill_chunk
         self._embedding, self._tracks = embedding, dict[Sequence, Track]()
         _, dtype = device.dtypes(settings.model.dtype, embedding.dtype)
@@ -183,27 +184,23 @@ class RecurrentDrafter(HeadDrafter):
     def logits(self, states: Tensor) -> Tensor: ...
 
     def tentative_slots(self, sequence: Sequence) -> int:
-        return self.limits.most_expanded(sequence.budget)
+        return self.limits.most_expanded(sequence.most_nodes)
 
     def trees(self, states: dict[Sequence, Tensor]) -> list[Tree]:
-        known: dict[Node | None, Tensor] = {}
-        numbers: dict[Sequence, dict[Node | None, int]] = {each: {} for each in states}
+        known: dict[Parent, Tensor] = {(each, ()): state for each, state in states.items()}
+        numbers: dict[Sequence, dict[Path, int]] = {each: {} for each in states}
 
-        def span(sequence: Sequence, level: list[Node]) -> Span:
+        def span(sequence: Sequence, paths: list[Path]) -> Span:
             own = numbers[sequence]
-            nodes = [(own.get(node.parent, ROOT), node.token) for node in level]
-            own |= {node: number for number, node in enumerate(level, len(own))}
-            return self.table(sequence).extend((), nodes, logit_rows=len(level))
+            nodes = [(own.get(path[:-1], ROOT), path[-1]) for path in paths]
+            own |= {path: number for number, path in enumerate(paths, len(own))}
+            return self.table(sequence).extend((), nodes, logit_rows=len(paths))
 
-        def logits_of(levels: Levels) -> Tensor:
-            nodes = [node for level in levels.values() for node in level]
-            if known:
-                rows = self.rows([span(*each) for each in levels.items()])
-                out = self.advance(torch.stack([known[node.parent] for node in nodes]), rows)
-            else:
-                out = torch.stack([states[each] for each in levels])
-            known.update(zip(nodes, out, strict=True))
-            return self.logits(out)
+        def logits_of(parents: list[Parent]) -> Tensor:
+            if parents[0] not in known:
+                rows = self.rows([span(*each) for each in by_sequence(parents)])
+                above = torch.stack([known[each, path[:-1]] for each, path in parents])
+                known.update(zip(parents, self.advance(above, rows), strict=True))
+            return self.logits(torch.stack([known[each] for each in parents]))
 
-        builders = grow(self.device.sampler, self.limits, [*states], logits_of)
-        return [each.tree() for each in builders]
+        return by_model(self.device.sampler, self.limits, logits_of).trees([*states])

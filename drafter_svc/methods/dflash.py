@@ -22,7 +22,7 @@ class DflashDrafter(HeadDrafter):
     def __init__(
         self, settings: DrafterSettings, config: dict[str, Any], tensors: Tensors, target: Target
     ) -> None:
-        parts = Parts(tensors, layer_config(config, target), open_device(settings.model.device))
+        parts = Parts(tensors, layer_config(config, target), open_device(settings.model))
         config = config | (config.get("dflash_config") or {})
         width, vocab = parts.width, target.vocab_size
         target.require("hidden size", width, target.width)

@@ -18,7 +18,7 @@ class Eagle3Drafter(RecurrentDrafter):
     def __init__(
         self, settings: DrafterSettings, config: dict[str, Any], tensors: Tensors, target: Target
     ) -> None:
-        parts = Parts(tensors, layer_config(config, target), open_device(settings.model.device))
+        parts = Parts(tensors, layer_config(config, target), open_device(settings.model))
         width, vocab = parts.width, target.vocab_size
         taps = checked_taps(settings.feature_layers or _taps(config, target.layers), target)
         joined = len(taps) * target.width

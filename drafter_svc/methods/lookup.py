@@ -1,11 +1,11 @@
 """`suffix` and `ngram`: guesses that a sequence repeats itself. They need no model."""
 
-from dataclasses import dataclass
-
 from drafter_svc.automaton import Automaton
+from drafter_svc.builder import Guesses
 from drafter_svc.drafter import Drafter, Sequence
-from drafter_svc.growth import Guesses, TreeBuilder
+from drafter_svc.growth import Growth, Parent
 from drafter_svc.settings import LookupSettings, TreeLimits
+from draftwire.hardware import own_cores
 from draftwire.tree import Tree
 
 CHUNK = 4096  # tokens that are indexed between two looks at the trees that are due
@@ -17,7 +17,8 @@ class LookupDrafter(Drafter):
     max_context = 2**31 - 1
 
     def __init__(self, settings: LookupSettings, limits: TreeLimits) -> None:
-        self.settings, self._limits = settings, limits
+        self.settings, self._limits, self.hardware = settings, limits, own_cores()
+        self._growth = Growth(limits, self._guess, free=True)
 
     def open(self, sequence: Sequence) -> None:
         sequence.lookup = Automaton(self.settings)
@@ -34,7 +35,10 @@ class LookupDrafter(Drafter):
         return [each for each in sequences if len(_index(each)) == len(each.tokens)]
 
     def draft(self, sequences: list[Sequence]) -> list[Tree]:
-        return [self._tree(each) for each in sequences]
+        return self._growth.trees(sequences)
+
+    def ahead(self, sequence: Sequence) -> Growth:
+        return self._growth
 
     def rollback(self, sequence: Sequence, path: tuple[int, ...]) -> None:
         """The automaton holds only committed tokens."""
@@ -42,21 +46,9 @@ class LookupDrafter(Drafter):
     def close(self, sequence: Sequence) -> None:
         sequence.lookup = None
 
-    def _tree(self, sequence: Sequence) -> Tree:
-        index, builder = _current(sequence), TreeBuilder(self._limits, sequence.budget)
-        level = [builder.root]
-        while level:
-            for node in level:
-                chances = index.guesses(node.path, self._limits.max_children)
-                builder.expand(node, Guesses([*chances], [*chances.values()]))
-            level = builder.next_level(free=True)
-        return builder.tree()
-
-
-@dataclass
-class _Turns:
-    drafted_at: int  # the sequence's length when the model last ran
-    by_model: bool = False  # whose the last tree was
+    def _guess(self, parents: list[Parent]) -> list[Guesses]:
+        found = (_current(each).guesses(path, self._limits.max_children) for each, path in parents)
+        return [Guesses([*chances], [*chances.values()], by_lookup=True) for chances in found]
 
 
 class WithLookup(Drafter):
@@ -69,10 +61,11 @@ class WithLookup(Drafter):
         self.model, self._lookup = model, lookup
         self.tokenizer, self.tokenizer_fingerprint = model.tokenizer, model.tokenizer_fingerprint
         self.max_context, self.features = model.max_context, model.features
-        self._turns: dict[Sequence, _Turns] = {}
+        self.hardware = model.hardware
+        self._drafted_at: dict[Sequence, int] = {}  # its length when the model last ran
 
     def open(self, sequence: Sequence) -> None:
-        self._turns[sequence] = _Turns(len(sequence.tokens))
+        self._drafted_at[sequence] = len(sequence.tokens)
         self._lookup.open(sequence)
         self.model.open(sequence)
 
@@ -90,27 +83,34 @@ class WithLookup(Drafter):
         return [each for each in self.model.catch_up(sequences) if each in indexed]
 
     def draft(self, sequences: list[Sequence]) -> list[Tree]:
-        for sequence in sequences:
-            turns, length = self._turns[sequence], len(sequence.tokens)
-            # Decided from committed tokens alone, and so before any draw.
-            is_long = _current(sequence).match().length >= max(
-                LONG_MATCH, self._lookup.settings.min_match
-            )
-            turns.by_model = not is_long or length - turns.drafted_at > MOST_SKIPPED
-            turns.drafted_at = length if turns.by_model else turns.drafted_at
-        trees: dict[Sequence, Tree] = {}
+        methods, trees = (
+            {each: self._method_for(each) for each in sequences},
+            dict[Sequence, Tree](),
+        )
         for method in (self.model, self._lookup):
-            own = [s for s in sequences if self._turns[s].by_model == (method is self.model)]
-            trees |= zip(own, method.draft(own), strict=True)
+            own = [each for each in sequences if methods[each] is method]
+            trees |= dict(zip(own, method.draft(own), strict=True))
         return [trees[each] for each in sequences]
 
+    def ahead(self, sequence: Sequence) -> Growth | None:
+        return self._method_for(sequence).ahead(sequence)
+
     def rollback(self, sequence: Sequence, path: tuple[int, ...]) -> None:
-        self.model.rollback(sequence, path if self._turns[sequence].by_model else ())
+        self.model.rollback(sequence, path)
 
     def close(self, sequence: Sequence) -> None:
-        del self._turns[sequence]
+        del self._drafted_at[sequence]
         self._lookup.close(sequence)
         self.model.close(sequence)
+
+    def _method_for(self, sequence: Sequence) -> Drafter:
+        """Decided from committed tokens alone, and so before any draw."""
+        skipped = len(sequence.tokens) - self._drafted_at[sequence]
+        long = max(LONG_MATCH, self._lookup.settings.min_match)
+        if _current(sequence).match().length >= long and skipped <= MOST_SKIPPED:
+            return self._lookup
+        self._drafted_at[sequence] += skipped
+        return self.model
 
 
 def _index(sequence: Sequence) -> Automaton:

@@ -6,21 +6,20 @@ from itertools import takewhile
 from torch import Tensor
 
 from drafter_svc.drafter import Drafter, Sequence
-from drafter_svc.growth import Node
-from drafter_svc.guessing import Levels, grow
+from drafter_svc.growth import Growth, Parent
+from drafter_svc.guessing import by_model, by_sequence
 from drafter_svc.settings import TreeLimits
 from draftwire.batch import Span
 from draftwire.model.runner import ModelRunner
 from draftwire.pages import Move, PageTable
+from draftwire.shaping import Path
 from draftwire.tree import ROOT, Tree
 
 
 @dataclass
 class _State:
     table: PageTable
-    sent: list[Node] = field(default_factory=list)  # the last tree's nodes
-    # The table's number for each node that the model has run. Leaves never are.
-    cached: dict[Node | None, int] = field(default_factory=dict)
+    cached: dict[Path, int] = field(default_factory=dict)  # the table's numbers for nodes it ran
 
 
 class ModelDrafter(Drafter):
@@ -28,7 +27,8 @@ class ModelDrafter(Drafter):
         self.model, self._limits = model, limits
         self.tokenizer = model.checkpoint.tokenizer
         self.tokenizer_fingerprint = model.checkpoint.tokenizer_fingerprint
-        self.max_context = model.max_context
+        self.max_context, self.hardware = model.max_context, model.device.hardware
+        self._growth = by_model(model.device.sampler, limits, self._logits)
         self._states: dict[Sequence, _State] = {}
         self._moves: list[list[Move]] = []  # of all rollbacks since the last pass
 
@@ -56,19 +56,18 @@ class ModelDrafter(Drafter):
         return caught_up
 
     def draft(self, sequences: list[Sequence]) -> list[Tree]:
-        """Runs one pass for each level, over all the sequences that are still growing."""
+        return self._growth.trees(sequences)
 
-        def logits_of(levels: Levels) -> Tensor:
-            return self._forward([self._span(*level) for level in levels.items()])
-
-        builders = grow(self.model.device.sampler, self._limits, sequences, logits_of)
-        for each, builder in zip(sequences, builders, strict=True):
-            self._states[each].sent = builder.nodes()
-        return [builder.tree() for builder in builders]
+    def ahead(self, sequence: Sequence) -> Growth | None:
+        # The last tree's nodes may all have to run, and then each early tree's root.
+        table, each = self._states[sequence].table, 1 + self._tentative_slots(sequence)
+        nodes = table.nodes + len(sequence.tree) + sequence.early_trees * each
+        fits = len(sequence.tokens) + len(sequence.tree) + sequence.budget < self.max_context
+        return self._growth if fits and table.reserve(len(sequence.tokens) + nodes) else None
 
     def rollback(self, sequence: Sequence, path: tuple[int, ...]) -> None:
-        state = self._states[sequence]
-        accepted = takewhile(state.cached.__contains__, (state.sent[node] for node in path))
+        state, paths = self._states[sequence], sequence.tree.token_paths()
+        accepted = takewhile(state.cached.__contains__, (paths[1 + node] for node in path))
         if moves := state.table.keep([state.cached[node] for node in accepted]):
             self._moves.append(moves)
         self._states[sequence] = _State(state.table)
@@ -77,7 +76,7 @@ class ModelDrafter(Drafter):
         self._states.pop(sequence).table.release()
 
     def _tentative_slots(self, sequence: Sequence) -> int:
-        return self._limits.most_expanded(sequence.budget)
+        return self._limits.most_expanded(sequence.most_nodes)
 
     def _forward(self, spans: list[Span]) -> Tensor:
         self.model.move(self._moves)
@@ -91,10 +90,15 @@ class ModelDrafter(Drafter):
         """The target's embedding table may be padded further than ours."""
         return token if token < self.model.vocab_size else 0
 
-    def _span(self, sequence: Sequence, level: list[Node]) -> Span:
-        state = self._states[sequence]
-        if level[0].parent is None:
-            return state.table.extend(self._pending(sequence), logit_rows=1)
-        nodes = [(state.cached.get(node.parent, ROOT), self._known(node.token)) for node in level]
-        state.cached |= {node: number for number, node in enumerate(level, len(state.cached))}
-        return state.table.extend((), nodes, logit_rows=len(level))
+    def _logits(self, parents: list[Parent]) -> Tensor:
+        return self._forward([self._span(*each) for each in by_sequence(parents)])
+
+    def _span(self, sequence: Sequence, paths: list[Path]) -> Span:
+        table, cached = self._states[sequence].table, self._states[sequence].cached
+        # Nothing of a tree is cached if it was drafted ahead, or by lookup.
+        above = {path[:depth] for path in paths for depth in range(1, len(path))} - cached.keys()
+        nodes: list[tuple[int, int]] = []
+        for path in filter(None, (*sorted(above), *paths)):
+            cached[path] = table.nodes + len(nodes)
+            nodes.append((cached.get(path[:-1], ROOT), self._known(path[-1])))
+        return table.extend(self._pending(sequence), nodes, logit_rows=len(paths))

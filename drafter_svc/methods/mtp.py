@@ -25,7 +25,7 @@ class MtpDrafter(RecurrentDrafter):
         tensors = target.tensors(f"{name}.")
         if f"{name}.enorm.weight" not in tensors:
             raise ValueError("it has no prediction layer: --method model drafts with all of it")
-        parts = Parts(tensors, config, open_device(settings.model.device))
+        parts = Parts(tensors, config, open_device(settings.model))
         self._embedding_norm = parts.norm(f"{name}.enorm")
         self._state_norm = parts.norm(f"{name}.hnorm")
         self._join = parts.linear(2 * parts.width, {f"{name}.eh_proj": parts.width})

@@ -30,8 +30,8 @@ class PardDrafter(ModelDrafter):
         sampler = self.model.device.sampler
         return grow_from_block(sampler, self._limits, dict(zip(sequences, blocks, strict=True)))
 
-    def rollback(self, sequence: Sequence, path: tuple[int, ...]) -> None:
-        super().rollback(sequence, ())
+    def ahead(self, sequence: Sequence) -> None:
+        """Masks stand where the last tree's nodes would go."""
 
     def _tentative_slots(self, sequence: Sequence) -> int:
-        return max(0, min(self._limits.max_depth, sequence.budget) - 1)
+        return max(0, min(self._limits.max_depth, sequence.most_nodes) - 1)

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from draftwire.batch import PAGE_SIZE
 from draftwire.model.blueprint import KvShape
@@ -20,8 +22,11 @@ class KvCache:
 
     def move(self, moves: Sequence[Move]) -> None:
         """Copies slots in all layers. Every source is read before any slot is written."""
-        if moves:
-            addresses = torch.tensor(moves).T
-            (page, to_page), (slot, to_slot) = addresses // PAGE_SIZE, addresses % PAGE_SIZE
-            self.keys[:, to_page, :, :, to_slot] = self.keys[:, page, :, :, slot]
-            self.values[:, to_page, :, to_slot] = self.values[:, page, :, slot]
+        held = [[part.copy() for part in self._slot(source)] for source, _ in moves]
+        for (_, address), parts in zip(moves, held, strict=True):
+            for place, part in zip(self._slot(address), parts, strict=True):
+                place[...] = part
+
+    def _slot(self, address: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        page, slot = divmod(address, PAGE_SIZE)
+        return self.keys.numpy()[:, page, :, :, slot], self.values.numpy()[:, page, :, slot]

@@ -17,9 +17,15 @@ from draftwire.model.weights import Weights
 
 class Decoder:
     def __init__(
-        self, blueprint: Blueprint, weights: Weights, dtype: torch.dtype, context: int
+        self,
+        blueprint: Blueprint,
+        weights: Weights,
+        dtype: torch.dtype,
+        context: int,
+        *,
+        int8: bool,
     ) -> None:
-        self._plan, self._weights, self._dtype = blueprint, weights, dtype
+        self._plan, self._weights, self._dtype, self._int8 = blueprint, weights, dtype, int8
         self._embedding = self._linear(blueprint.embedding)
         self._head = self._embedding if weights.is_tied(blueprint) else self._linear(blueprint.head)
         learned = blueprint.position_embedding
@@ -92,7 +98,7 @@ class Decoder:
         return layers.mlp(self._linear(plan.up), self._linear(plan.down), plan.activation)
 
     def _linear(self, plan: Projection) -> layers.Linear:
-        return layers.Linear(*self._weights.projection(plan, self._dtype))
+        return layers.Linear(*self._weights.projection(plan, self._dtype), int8=self._int8)
 
     def _norm(self, plan: Norm | None) -> Any:
         return layers.norm(*self._weights.norm(plan), plan.epsilon) if plan else None

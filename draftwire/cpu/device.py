@@ -1,6 +1,6 @@
 """The CPU as a device: weights as they are stored, and fp32 for all else."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import psutil
 import torch
@@ -12,6 +12,7 @@ from draftwire.cpu.cache import KvCache
 from draftwire.cpu.decoder import Decoder
 from draftwire.cpu.layers import Linear
 from draftwire.cpu.sampling import CpuSampler
+from draftwire.hardware import own_cores
 from draftwire.model.blueprint import Blueprint
 from draftwire.model.device import Capacity, Device, Model
 from draftwire.model.weights import Weights
@@ -43,7 +44,8 @@ class CpuDevice(Device):
     prefill_chunk = 96
     where = torch.device("cpu")
 
-    def __init__(self) -> None:
+    def __init__(self, *, int8: bool = False) -> None:
+        self._int8, self.hardware = int8, own_cores()
         # The kernels have their own threads, which torch's would fight by spinning while idle.
         torch.set_num_threads(1)
 
@@ -57,10 +59,11 @@ class CpuDevice(Device):
     def synchronize(self) -> None:
         pass
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-        return Linear(weight if weight.dtype == torch.bfloat16 else weight.float(), bias)
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        weight = weight if weight.dtype == torch.bfloat16 else weight.float()
+        return Linear(weight, bias, int8=self._int8)
 
     def load(
         self, blueprint: Blueprint, weights: Weights, dtype: torch.dtype, context: int
     ) -> Model:
-        return CpuModel(Decoder(blueprint, weights, dtype, context), blueprint)
+        return CpuModel(Decoder(blueprint, weights, dtype, context, int8=self._int8), blueprint)

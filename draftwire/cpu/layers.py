@@ -21,10 +21,13 @@ def as_rows(x: Tensor) -> NDArray[np.float32]:
 class Linear:
     """Holds its own packed copy of a bf16 or fp32 weight [outputs, inputs]."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None, *, int8: bool = False) -> None:
         self.outputs, self.inputs = weight.shape
+        weight, scales = rounded_to_int8(weight) if int8 else (weight, None)
         stored = weight.view(torch.uint16) if weight.dtype == torch.bfloat16 else weight
-        self.packed = native.kernels.Linear(stored.contiguous().numpy(), _floats(bias))
+        self.packed = native.kernels.Linear(
+            stored.contiguous().numpy(), _floats(bias), _floats(scales)
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         out = x.new_empty((len(x), self.outputs))
@@ -36,6 +39,13 @@ class Linear:
         out = torch.empty((len(indices), self.inputs), dtype=torch.float32)
         self.packed.read_rows(indices.astype(np.int64), as_rows(out))
         return out
+
+
+def rounded_to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Whole numbers, and one scale for each output. It works in pieces, to need little memory."""
+    scales = torch.maximum(weight.amax(1), -weight.amin(1)).float().clamp(min=1e-30) / 127
+    pieces = zip(torch.split(weight, 1024), torch.split(scales[:, None], 1024), strict=True)
+    return torch.cat([(rows / own).round().to(torch.int8) for rows, own in pieces]), scales
 
 
 def norm(weight: Tensor, bias: Tensor | None, epsilon: float) -> Any:

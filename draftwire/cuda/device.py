@@ -95,7 +95,7 @@ class CudaDevice(Device):
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu, self.description, self.sampler = gpu, gpu.name, CudaSampler(gpu)
-        self.where = gpu.device
+        self.where, self.hardware = gpu.device, (gpu.uuid,)
         # A draft may load first, and must leave room for a target on the same GPU.
         self.draft_kv_bytes = gpu.total_memory // 16
 

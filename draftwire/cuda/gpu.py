@@ -27,6 +27,7 @@ class Gpu:
                 f"--device {name} is sm_{found.major}{found.minor}, and sm_80 or later is needed"
             )
         self.name: str = found.name
+        self.uuid = str(found.uuid)
         self.processors: int = found.multi_processor_count
         self.total_memory: int = found.total_memory
         self.device = torch.device("cuda", index)

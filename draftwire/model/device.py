@@ -12,7 +12,7 @@ from draftwire.model.blueprint import Blueprint
 from draftwire.model.weights import Weights
 from draftwire.ops.sampling import Sampler
 from draftwire.pages import Move
-from draftwire.settings import Dtype
+from draftwire.settings import Dtype, ModelSettings
 
 OLDEST_GPU = (8, 0)
 
@@ -52,6 +52,7 @@ class Model(ABC):
 
 class Device(ABC):
     description: str
+    hardware: tuple[str, ...]  # as in a drafter's hello
     where: torch.device
     sampler: Sampler
     prefill_chunk: int  # the default
@@ -84,15 +85,16 @@ class Device(ABC):
     ) -> Model: ...
 
 
-def open_device(name: str) -> Device:
+def open_device(settings: ModelSettings) -> Device:
     """Imports only the chosen path: the other's libraries may be absent."""
+    name = settings.device
     if name == "auto":
         usable = torch.cuda.is_available() and torch.cuda.get_device_capability() >= OLDEST_GPU
         name = "cuda" if usable else "cpu"
     if name == "cpu":
         from draftwire.cpu.device import CpuDevice
 
-        return CpuDevice()
+        return CpuDevice(int8=settings.int8)
     from draftwire.cuda import gpu
 
     found = gpu.Gpu(name)

@@ -32,7 +32,7 @@ class ModelRunner:
         draft: bool = False,
     ) -> None:
         self._settings, self._is_draft = settings, draft
-        self.device = open_device(settings.device)
+        self.device = open_device(settings)
         self.checkpoint = Checkpoint(settings.name, settings.revision)
         self.vocab_size: int = self.checkpoint.config.vocab_size
         self.prefill_chunk = settings.prefill_chunk or self.device.prefill_chunk

@@ -66,6 +66,7 @@ class GenerateRequest(_message.Message):
     SAMPLES_FIELD_NUMBER: _builtins.int
     GUIDE_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    PROFILE_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Text, continued as it is. The tokenizer adds its usual special tokens."""
     max_tokens: _builtins.int
@@ -86,6 +87,8 @@ class GenerateRequest(_message.Message):
     """How many independent answers to give, from 1 to 128. Unset is 1."""
     cache_salt: _builtins.str
     """Only requests with the same salt share cached prefixes."""
+    profile: _builtins.bool
+    """Asks for profile in the last response. On a GPU, this adds a wait to every step."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """A conversation, oldest turn first, laid out by the model's chat template. The answer is the
@@ -132,10 +135,11 @@ class GenerateRequest(_message.Message):
         samples: _builtins.int | None = ...,
         guide: Global___Guide | None = ...,
         cache_salt: _builtins.str = ...,
+        profile: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_prompt", b"_prompt", "_samples", b"_samples", "guide", b"guide", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prompt", b"prompt", "samples", b"samples", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_prompt", b"_prompt", "_samples", b"_samples", "cache_salt", b"cache_salt", "guide", b"guide", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_tokens", b"min_tokens", "plain", b"plain", "prompt", b"prompt", "return_prompt_token_ids", b"return_prompt_token_ids", "samples", b"samples", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_prompt", b"_prompt", "_samples", b"_samples", "cache_salt", b"cache_salt", "guide", b"guide", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_tokens", b"min_tokens", "plain", b"plain", "profile", b"profile", "prompt", b"prompt", "return_prompt_token_ids", b"return_prompt_token_ids", "samples", b"samples", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -349,6 +353,7 @@ class GenerateResponse(_message.Message):
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     SAMPLE_INDEX_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
+    PROFILE_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Whole characters: a character that spans tokens comes with the last of them, and what might
     begin a stop string waits until it cannot. Special tokens and end tokens have no text.
@@ -375,6 +380,10 @@ class GenerateResponse(_message.Message):
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Logprob]:
         """One for each of token_ids, if the request asked."""
 
+    @_builtins.property
+    def profile(self) -> Global___Profile:
+        """Set in the sample's last response, if the request asked."""
+
     def __init__(
         self,
         *,
@@ -386,14 +395,61 @@ class GenerateResponse(_message.Message):
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         sample_index: _builtins.int = ...,
         logprobs: _abc.Iterable[Global___Logprob] | None = ...,
+        profile: Global___Profile | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["profile", b"profile", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "from_draft", b"from_draft", "logprobs", b"logprobs", "prompt_token_ids", b"prompt_token_ids", "sample_index", b"sample_index", "text", b"text", "token_ids", b"token_ids", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "from_draft", b"from_draft", "logprobs", b"logprobs", "profile", b"profile", "prompt_token_ids", b"prompt_token_ids", "sample_index", b"sample_index", "text", b"text", "token_ids", b"token_ids", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
+
+@_typing.final
+class Profile(_message.Message):
+    """Where a sample's time went, from its first tokens to its last. Other requests share these steps.
+    Steps that it sat out are not counted.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DRAFT_SECONDS_FIELD_NUMBER: _builtins.int
+    WIRE_SECONDS_FIELD_NUMBER: _builtins.int
+    FORWARD_SECONDS_FIELD_NUMBER: _builtins.int
+    VERIFY_SECONDS_FIELD_NUMBER: _builtins.int
+    EARLY_STEPS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_BY_DEPTH_FIELD_NUMBER: _builtins.int
+    draft_seconds: _builtins.float
+    """Waiting for the drafter's own work."""
+    wire_seconds: _builtins.float
+    """The rest of the time between steps: commits, rollback, scheduling and the stream."""
+    forward_seconds: _builtins.float
+    """The target's passes."""
+    verify_seconds: _builtins.float
+    """Shaping and sampling."""
+    early_steps: _builtins.int
+    """Steps whose tree was drafted ahead of the verdict before."""
+    @_builtins.property
+    def accepted_by_depth(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each depth from 1, the steps that accepted a node there."""
+
+    def __init__(
+        self,
+        *,
+        draft_seconds: _builtins.float = ...,
+        wire_seconds: _builtins.float = ...,
+        forward_seconds: _builtins.float = ...,
+        verify_seconds: _builtins.float = ...,
+        early_steps: _builtins.int = ...,
+        accepted_by_depth: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_by_depth", b"accepted_by_depth", "draft_seconds", b"draft_seconds", "early_steps", b"early_steps", "forward_seconds", b"forward_seconds", "verify_seconds", b"verify_seconds", "wire_seconds", b"wire_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Profile: _TypeAlias = Profile  # noqa: Y015
 
 @_typing.final
 class Logprob(_message.Message):

@@ -91,6 +91,8 @@ class Hello(_message.Message):
     MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
     MAX_NODES_FIELD_NUMBER: _builtins.int
     FEATURES_FIELD_NUMBER: _builtins.int
+    FIXED_BUDGET_FIELD_NUMBER: _builtins.int
+    HARDWARE_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """1 for this protocol."""
     tokenizer_fingerprint: _builtins.str
@@ -103,9 +105,17 @@ class Hello(_message.Message):
     """The most sequences that may be open at once."""
     max_nodes: _builtins.int
     """The largest node budget that it has a use for."""
+    fixed_budget: _builtins.bool
+    """Asks for max_nodes at every step, with no prices, whether or not that pays."""
     @_builtins.property
     def features(self) -> Global___FeatureNeeds:
         """Set if it drafts from the target's hidden states."""
+
+    @_builtins.property
+    def hardware(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Names of the cores or the GPU that it computes on. If the verifier has none of them, the two
+        work at the same time. A core is "BOOT_ID/NUMBER", with Linux's boot id, and a GPU its UUID.
+        """
 
     def __init__(
         self,
@@ -116,10 +126,12 @@ class Hello(_message.Message):
         max_sequences: _builtins.int = ...,
         max_nodes: _builtins.int = ...,
         features: Global___FeatureNeeds | None = ...,
+        fixed_budget: _builtins.bool = ...,
+        hardware: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["features", b"features"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "max_context", b"max_context", "max_nodes", b"max_nodes", "max_sequences", b"max_sequences", "protocol_version", b"protocol_version", "tokenizer_fingerprint", b"tokenizer_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "fixed_budget", b"fixed_budget", "hardware", b"hardware", "max_context", b"max_context", "max_nodes", b"max_nodes", "max_sequences", b"max_sequences", "protocol_version", b"protocol_version", "tokenizer_fingerprint", b"tokenizer_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -382,10 +394,16 @@ class Verdict(_message.Message):
     PATH_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     NODE_BUDGET_FIELD_NUMBER: _builtins.int
+    PRICES_FIELD_NUMBER: _builtins.int
+    EARLY_TREES_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """The step's number, which rises within a sequence."""
     node_budget: _builtins.int
     """The most nodes in the next tree. 0 asks for no tree."""
+    early_trees: _builtins.int
+    """How many trees it may send early, for verdicts that may follow this one's tree. They keep this
+    budget. One whose verdict comes is that verdict's answer, unless the budget has then fallen.
+    """
     @_builtins.property
     def path(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The accepted nodes of the last tree, from the root down."""
@@ -394,6 +412,10 @@ class Verdict(_message.Message):
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The tokens committed beyond the path. The last is the root of the next tree."""
 
+    @_builtins.property
+    def prices(self) -> Global___Prices:
+        """What is worth sending within that budget. Unset for a fixed budget."""
+
     def __init__(
         self,
         *,
@@ -401,14 +423,46 @@ class Verdict(_message.Message):
         path: _abc.Iterable[_builtins.int] | None = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         node_budget: _builtins.int = ...,
+        prices: Global___Prices | None = ...,
+        early_trees: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["prices", b"prices"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["node_budget", b"node_budget", "path", b"path", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["early_trees", b"early_trees", "node_budget", b"node_budget", "path", b"path", "prices", b"prices", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
+
+@_typing.final
+class Prices(_message.Message):
+    """What the whole batch would lose by spending time on one tree, in tokens."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODES_FIELD_NUMBER: _builtins.int
+    SECOND_FIELD_NUMBER: _builtins.int
+    second: _builtins.float
+    """The price of a second of drafting."""
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """The least score that the best node should have, then the second best, and so on. They never
+        fall, and further nodes are not worth sending.
+        """
+
+    def __init__(
+        self,
+        *,
+        nodes: _abc.Iterable[_builtins.float] | None = ...,
+        second: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["nodes", b"nodes", "second", b"second"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Prices: _TypeAlias = Prices  # noqa: Y015
 
 @_typing.final
 class Close(_message.Message):
@@ -433,12 +487,17 @@ class Ready(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    SECONDS_FIELD_NUMBER: _builtins.int
+    seconds: _builtins.float
+    """How long the drafter spent catching up on the sequence."""
     def __init__(
         self,
+        *,
+        seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["seconds", b"seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -474,8 +533,12 @@ class Tree(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     SCORES_FIELD_NUMBER: _builtins.int
     PROPOSALS_FIELD_NUMBER: _builtins.int
+    ASSUMED_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """The step of the verdict that it answers."""
+    seconds: _builtins.float
+    """How long the drafter worked on it, and on the trees that came with it."""
     @_builtins.property
     def parents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The index of each node's parent, or -1 for the root."""
@@ -492,6 +555,10 @@ class Tree(_message.Message):
     def proposals(self) -> _containers.RepeatedCompositeFieldContainer[Global___Proposal]:
         """At most one for each parent. The children of a parent that has none were all chosen."""
 
+    @_builtins.property
+    def assumed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For an early tree: all the tokens that it takes its verdict to commit, the path's included."""
+
     def __init__(
         self,
         *,
@@ -500,10 +567,12 @@ class Tree(_message.Message):
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         scores: _abc.Iterable[_builtins.float] | None = ...,
         proposals: _abc.Iterable[Global___Proposal] | None = ...,
+        assumed: _abc.Iterable[_builtins.int] | None = ...,
+        seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["parents", b"parents", "proposals", b"proposals", "scores", b"scores", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumed", b"assumed", "parents", b"parents", "proposals", b"proposals", "scores", b"scores", "seconds", b"seconds", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -53,6 +53,8 @@ class SpeculationServiceServicer:
         verifier: open, then features if asked for and a verdict after every step, and at last close
         drafter:  ready once it has caught up, then one tree for each verdict with a node budget
 
+        A tree may come before its verdict: see Verdict.early_trees.
+
         The verifier gives no budget before ready, and always waits for a tree that it gave a budget
         for. Dropping late trees instead would favour small ones, which biases rejection sampling.
 

@@ -4,7 +4,16 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from draftwire.errors import RequestError
-from draftwire.generation import Chunk, FinishReason, Logprob, Message, ModelInfo, Request, Usage
+from draftwire.generation import (
+    Chunk,
+    FinishReason,
+    Logprob,
+    Message,
+    ModelInfo,
+    Profile,
+    Request,
+    Usage,
+)
 from draftwire.guide import Guide
 from draftwire.sampling import Sampling
 from draftwire.v1 import generation_pb2 as pb
@@ -78,6 +87,7 @@ def encode_chunk(chunk: Chunk) -> pb.GenerateResponse:
         prompt_token_ids=chunk.prompt_token_ids,
         sample_index=chunk.sample_index,
         logprobs=map(_encode_logprob, chunk.logprobs),
+        profile=pb.Profile(**vars(chunk.profile)) if chunk.profile else None,
     )
 
 
@@ -91,6 +101,7 @@ def decode_chunk(message: pb.GenerateResponse) -> Chunk:
         prompt_token_ids=tuple(message.prompt_token_ids),
         sample_index=message.sample_index,
         logprobs=tuple(map(_decode_logprob, message.logprobs)),
+        profile=Profile(**_given(message.profile)) if message.HasField("profile") else None,
     )
 
 

@@ -1,5 +1,6 @@
 """The messages of SpeculationService."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import asdict
 
@@ -14,6 +15,7 @@ from draftwire.speculation import (
     Features,
     Hello,
     Open,
+    Prices,
     Ready,
     Verdict,
     VerifierEvent,
@@ -40,6 +42,8 @@ def decode_hello(message: pb.SpeculateRequest) -> Hello:
         hello.max_nodes,
         hello.protocol_version,
         needs if hello.HasField("features") else None,
+        hello.fixed_budget,
+        tuple(hello.hardware),
     )
 
 
@@ -61,10 +65,8 @@ def encode_verifier_events(events: Iterable[VerifierEvent]) -> pb.SpeculateRespo
         match event:
             case Open():
                 message.open.CopyFrom(_encode_open(event))
-            case Verdict(_, step, path, tokens, node_budget):
-                message.verdict.CopyFrom(
-                    pb.Verdict(step=step, path=path, tokens=tokens, node_budget=node_budget)
-                )
+            case Verdict():
+                message.verdict.CopyFrom(_encode_verdict(event))
             case Features(_, start, data):
                 message.features.start, message.features.data = start, data
             case Close():
@@ -81,14 +83,36 @@ def _decode_verifier_event(message: pb.VerifierEvent) -> VerifierEvent:
         case "open":
             return _decode_open(message.sequence_id, message.open)
         case "verdict":
-            verdict = message.verdict
-            path, tokens = tuple(verdict.path), tuple(verdict.tokens)
-            return Verdict(message.sequence_id, verdict.step, path, tokens, verdict.node_budget)
+            return _decode_verdict(message.sequence_id, message.verdict)
         case "features":
             return Features(message.sequence_id, message.features.start, message.features.data)
         case "close":
             return Close(message.sequence_id)
     raise ProtocolError("the verifier sent an event of an unknown kind")
+
+
+def _encode_verdict(event: Verdict) -> pb.Verdict:
+    return pb.Verdict(
+        step=event.step,
+        path=event.path,
+        tokens=event.tokens,
+        node_budget=event.node_budget,
+        prices=pb.Prices(**vars(event.prices)) if event.prices else None,
+        early_trees=event.early_trees,
+    )
+
+
+def _decode_verdict(sequence_id: int, message: pb.Verdict) -> Verdict:
+    prices = Prices(tuple(message.prices.nodes), message.prices.second)
+    return Verdict(
+        sequence_id,
+        message.step,
+        tuple(message.path),
+        tuple(message.tokens),
+        message.node_budget,
+        prices if message.HasField("prices") else None,
+        message.early_trees,
+    )
 
 
 def _encode_open(event: Open) -> pb.Open:
@@ -123,10 +147,10 @@ def encode_drafter_events(events: Iterable[DrafterEvent]) -> pb.SpeculateRequest
         message = batch.events.add(sequence_id=event.sequence_id)
         match event:
             case Ready():
-                message.ready.SetInParent()
+                message.ready.CopyFrom(pb.Ready(seconds=event.seconds))
             case Decline():
                 message.decline.SetInParent()
-            case Draft(_, step, tree):
+            case Draft(_, step, tree, assumed, seconds):
                 message.tree.CopyFrom(
                     pb.Tree(
                         step=step,
@@ -134,6 +158,8 @@ def encode_drafter_events(events: Iterable[DrafterEvent]) -> pb.SpeculateRequest
                         tokens=tree.tokens,
                         scores=tree.scores,
                         proposals=[pb.Proposal(**vars(each)) for each in tree.proposals],
+                        assumed=assumed,
+                        seconds=seconds,
                     )
                 )
     return batch
@@ -146,7 +172,7 @@ def decode_drafter_events(batch: pb.SpeculateRequest) -> list[DrafterEvent]:
 def _decode_drafter_event(message: pb.DrafterEvent) -> DrafterEvent:
     match message.WhichOneof("event"):
         case "ready":
-            return Ready(message.sequence_id)
+            return Ready(message.sequence_id, _seconds(message.ready.seconds))
         case "decline":
             return Decline(message.sequence_id)
         case "tree":
@@ -156,5 +182,13 @@ def _decode_drafter_event(message: pb.DrafterEvent) -> DrafterEvent:
                 for each in sent.proposals
             )
             tree = Tree(tuple(sent.parents), tuple(sent.tokens), tuple(sent.scores), proposals)
-            return Draft(message.sequence_id, sent.step, tree)
+            return Draft(
+                message.sequence_id, sent.step, tree, tuple(sent.assumed), _seconds(sent.seconds)
+            )
     raise ProtocolError("the drafter sent an event of an unknown kind")
+
+
+def _seconds(sent: float) -> float:
+    if not 0 <= sent < math.inf:
+        raise ProtocolError(f"seconds must be finite and not negative, and are {sent}")
+    return sent

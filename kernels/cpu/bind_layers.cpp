@@ -17,11 +17,12 @@ using Output = Array<float, 2>;
 
 template <class Stored, WeightType Type>
 void make_linear(Linear* self, const Array<const Stored, 2>& weight,
-                 const std::optional<Vector>& bias) {
+                 const std::optional<Vector>& bias, const std::optional<Vector>& scales) {
   require(weight.size() > 0, "the weight is empty");
+  require(!scales || scales->size() == weight.shape(0), "there must be one scale per output");
   require(!bias || bias->size() == weight.shape(0), "the bias must have one value per output");
-  new (self)
-      Linear(weight.data(), Type, bias ? bias->data() : nullptr, weight.shape(0), weight.shape(1));
+  new (self) Linear(weight.data(), Type, bias ? bias->data() : nullptr,
+                    scales ? scales->data() : nullptr, weight.shape(0), weight.shape(1));
 }
 
 void apply_linear(const Linear& linear, const Input& x, const Output& out) {
@@ -71,9 +72,11 @@ void bind_layers(nb::module_& module) {
   const auto out = "out"_a.noconvert();
   nb::class_<Linear>(module, "Linear")
       .def("__init__", make_linear<uint16_t, WeightType::kBFloat16>, "weight"_a.noconvert(),
-           "bias"_a.none(), WithoutGil())
+           "bias"_a.none(), "scales"_a = nb::none(), WithoutGil())
       .def("__init__", make_linear<float, WeightType::kFloat32>, "weight"_a.noconvert(),
-           "bias"_a.none(), WithoutGil())
+           "bias"_a.none(), "scales"_a = nb::none(), WithoutGil())
+      .def("__init__", make_linear<int8_t, WeightType::kInt8>, "weight"_a.noconvert(),
+           "bias"_a.none(), "scales"_a, WithoutGil())
       .def("apply", apply_linear, "x"_a, out, WithoutGil())
       .def("read_rows", read_rows, "indices"_a, out, WithoutGil());
   nb::class_<Norm>(module, "Norm")

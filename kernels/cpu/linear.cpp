@@ -39,10 +39,21 @@ struct Float32Slice {
   void set(int lane, Stored low, Stored high) { halves[0][lane] = low, halves[1][lane] = high; }
 };
 
+struct Int8Slice {
+  using Stored = int8_t;
+  int8_t halves[2][kLanes];
+
+  Vec low() const { return widen(halves[0]); }
+  Vec high() const { return widen(halves[1]); }
+  void set(int lane, Stored low, Stored high) { halves[0][lane] = low, halves[1][lane] = high; }
+};
+
 template <class F>
 void with_slices(WeightType type, void* panels, F f) {
   if (type == WeightType::kBFloat16)
     f(static_cast<BFloat16Slice*>(panels));
+  else if (type == WeightType::kInt8)
+    f(static_cast<Int8Slice*>(panels));
   else
     f(static_cast<Float32Slice*>(panels));
 }
@@ -58,13 +69,14 @@ std::shared_ptr<void> allocate(size_t bytes) {
 
 struct Product {
   const float* x;
-  const float* bias;
+  const float *bias, *scales;
   float* out;
   int inputs, outputs;
 
   void write(int row, int output, Vec sums) const {
     const auto finish = [&](int count) {
       float* to = out + size_t(row) * outputs + output;
+      if (scales) sums *= load(scales + output, count);
       if (bias) sums += load(bias + output, count);
       store(to, sums, count);
     };
@@ -89,7 +101,7 @@ __attribute__((noinline)) void tile(const Product& product, const Slice* slices,
 #pragma GCC unroll 4
     for (int p = 0; p < Panels; ++p) {
       __builtin_prefetch(ahead + p * inputs * sizeof(Slice));
-      const Slice slice = weights[p * inputs + k];
+      const Slice& slice = weights[p * inputs + k];
       const Vec weight_low = slice.low(), weight_high = slice.high();
 #pragma GCC unroll 12
       for (int r = 0; r < Rows; ++r) {
@@ -157,8 +169,13 @@ std::vector<int> run_starts(int panels) {
 
 }  // namespace
 
-Linear::Linear(const void* weight, WeightType type, const float* bias, int outputs, int inputs)
-    : outputs(outputs), inputs(inputs), type_(type), bias_(bias, bias ? bias + outputs : bias) {
+Linear::Linear(const void* weight, WeightType type, const float* bias, const float* scales,
+               int outputs, int inputs)
+    : outputs(outputs),
+      inputs(inputs),
+      type_(type),
+      bias_(bias, bias ? bias + outputs : bias),
+      scales_(scales, scales ? scales + outputs : scales) {
   const int panels = ceil_div(outputs, kPanel);
   with_slices(type, nullptr, [&]<class Slice>(Slice*) {
     panels_ = allocate(size_t(panels) * inputs * sizeof(Slice));
@@ -183,8 +200,12 @@ void Linear::apply(const float* x, int rows, float* out) const {
   for (int block = 0; block < blocks; ++block) {
     const size_t first = size_t(rows) * block / blocks;
     const int count = size_t(rows) * (block + 1) / blocks - first;
-    const Product product{x + first * inputs, bias_.empty() ? nullptr : bias_.data(),
-                          out + first * outputs, inputs, outputs};
+    const Product product{x + first * inputs,
+                          bias_.empty() ? nullptr : bias_.data(),
+                          scales_.empty() ? nullptr : scales_.data(),
+                          out + first * outputs,
+                          inputs,
+                          outputs};
     with_slices(type_, panels_.get(), [&](const auto* slices) {
       parallel_for(starts.size() - 1, [&](int run) {
         if (count > kTileRows) return reuse(product, slices, count, starts[run], starts[run + 1]);
@@ -200,8 +221,9 @@ void Linear::read_row(int output, float* out) const {
   with_slices(type_, panels_.get(), [&](const auto* slices) {
     slices += size_t(output / kPanel) * inputs;
     const bool is_low = output % kPanel < kLanes;
+    const float scale = scales_.empty() ? 1 : scales_[output];
     for (int k = 0; k < inputs; ++k)
-      out[k] = (is_low ? slices[k].low() : slices[k].high())[output % kLanes];
+      out[k] = scale * (is_low ? slices[k].low() : slices[k].high())[output % kLanes];
   });
 }
 

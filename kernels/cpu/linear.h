@@ -1,4 +1,4 @@
-// The linear layer: bf16 or fp32 weights, fp32 arithmetic.
+// The linear layer: bf16, fp32 or 8-bit weights, fp32 arithmetic.
 #pragma once
 
 #include <memory>
@@ -6,12 +6,14 @@
 
 namespace draftwire {
 
-enum class WeightType { kBFloat16, kFloat32 };
+enum class WeightType { kBFloat16, kFloat32, kInt8 };
 
 class Linear {
  public:
-  // Copies `weight` [outputs, inputs] and `bias` [outputs], which may be null.
-  Linear(const void* weight, WeightType type, const float* bias, int outputs, int inputs);
+  // Copies `weight` [outputs, inputs] and `bias` and `scales` [outputs], which may be null.
+  // A scale multiplies all the weights of its output.
+  Linear(const void* weight, WeightType type, const float* bias, const float* scales, int outputs,
+         int inputs);
 
   // out [rows, outputs] = x [rows, inputs] times the weights.
   // Each output is one sum in input order, so a row's bits do not depend on the other rows.
@@ -25,7 +27,7 @@ class Linear {
  private:
   const WeightType type_;
   std::shared_ptr<void> panels_;
-  std::vector<float> bias_;
+  std::vector<float> bias_, scales_;
 };
 
 }  // namespace draftwire

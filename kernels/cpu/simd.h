@@ -25,6 +25,7 @@ constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 
 // a * b + c. The build forbids the compiler to fuse on its own, since it would do so in some
@@ -51,6 +52,22 @@ inline void relax() {
 }
 
 inline Vec broadcast(float x) { return x - Vec{}; }
+
+// kLanes bytes as floats. GCC would convert them one at a time.
+inline Vec widen(const int8_t* from) {
+  const void* bytes = from;
+#if defined(__AVX512F__)
+  const __m128i packed = _mm_loadu_si128(static_cast<const __m128i*>(bytes));
+  return __builtin_convertvector(Ints(_mm512_maskz_cvtepi8_epi32(0xffff, packed)), Vec);
+#elif defined(__AVX2__)
+  const __m128i packed = _mm_loadl_epi64(static_cast<const __m128i*>(bytes));
+  return __builtin_convertvector(Ints(_mm256_cvtepi8_epi32(packed)), Vec);
+#else
+  uint32_t word;
+  std::memcpy(&word, bytes, sizeof(word));
+  return __builtin_convertvector(Ints(Bits{word << 24, word << 16, word << 8, word}) >> 24, Vec);
+#endif
+}
 
 // Lanes past `count` are zero.
 inline Vec load(const float* from, int count = kLanes) {

@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.eagle3.answers import answers
 from benchmarks.eagle3.training import first_guesses, served_share
-from drafter_svc.settings import NGRAM, Method, TreeLimits
+from drafter_svc.settings import NGRAM, Method
 from draftwire import Message, Request, Sampling, Usage
 from draftwire.cpu import native
 from draftwire.model.runner import ModelRunner
@@ -21,12 +21,12 @@ from draftwire.pages import PageTable
 from draftwire.settings import ModelSettings
 from tests.baselines import checker, trained
 from tests.support.drafts import drafter_for
-from tests.support.lockstep import Lockstep
+from tests.support.lockstep import Lockstep, fixed
 from tests.support.models import stock
 from verifier_svc.prompts import encode_prompt
 
 SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
-SHAPES = {"chain": TreeLimits(3, 1, min_score=0), "tree": TreeLimits(3, 2, 5, min_score=0)}
+SHAPES = {"chain": fixed(3, 1), "tree": fixed(3, 2, 5)}
 SAMPLINGS = {"greedy": Sampling(temperature=0), "sampled": Sampling(temperature=0.7)}
 NOTICE = "The ferry leaves the north pier at nine, and the ferry returns to the north pier at five."
 QUESTIONS = ["Why do leaves fall in autumn?", "Write a Python function that sums a list."]
@@ -159,6 +159,6 @@ def test_served_first_tokens_agree_with_the_trainers_own_figure(bench):
     prompts, options = bench.setup("eagle3")[2], {"samples": 1, "temperature": 0, "max_tokens": 26}
     own = answers(stock(bench.tiny), prompts, trained.TAPS, **options)
     expected = served_share([first_guesses(bench.eagle3[1], each) for each in own], max_tokens=26)
-    usage = bench.usage("eagle3", TreeLimits(1, 1, min_score=0), SAMPLINGS["greedy"])
+    usage = bench.usage("eagle3", fixed(1, 1), SAMPLINGS["greedy"])
     assert usage.acceptance_length - 1 == pytest.approx(expected, abs=0.01)
     assert 0.5 < expected < 1

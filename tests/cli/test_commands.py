@@ -60,7 +60,7 @@ def assert_one_line(result, cause):
 
 @pytest.fixture(scope="module")
 def models(zoo):
-    return "--model", zoo.target, "--draft-model", zoo.draft
+    return "--model", zoo.target, "--draft-model", zoo.draft, "--fixed-budget", "--max-depth", 3
 
 
 @pytest.fixture(scope="module")
@@ -141,6 +141,18 @@ def test_serve_reports_a_lost_drafter_and_ends_with_its_verifier(models):
         assert b"draftwire: the verifier was ended by signal 9" in process.stderr.read()
 
 
+def test_in_process_gives_the_same_answer_from_one_child(models, address):
+    arguments = ("serve", *models, *FREE_PORTS, "--in-process")
+    with started(*arguments, until=r"ready on (\S+)\n") as (_, children, found):
+        one, two = (
+            json.loads(draftwire("generate", "hi", "--address", each, *GREEDY, "--json").stdout)
+            for each in (found[1], address)
+        )
+    assert len(children) == 1
+    assert one["token_ids"] == two["token_ids"]
+    assert one["usage"]["accepted_tokens"] > 10
+
+
 def test_the_version_is_printed():
     assert re.fullmatch(r"\d+\.\d+\.\d+\n", draftwire("--version").stdout)
 
@@ -163,7 +175,7 @@ def test_the_two_services_run_as_commands_of_their_own(zoo):
     verifier = ("verifier", "--model", zoo.target, *FREE_PORTS)
     log = r"(?s)KV capacity of \d+ tokens.*clients on (\S+) and drafters on (\S+)\n"
     with started(*verifier, until=log) as (first, _, ports):
-        drafter = ("drafter", "--draft-model", zoo.draft, "--verifier", ports[2])
+        drafter = ("drafter", "--draft-model", zoo.draft, "--verifier", ports[2], "--fixed-budget")
         with started(*drafter, "--max-nodes", 1, until="drafting for") as (second, _, _):
             result = draftwire("generate", "hi", "--address", ports[1], *GREEDY, "--json")
     usage = json.loads(result.stdout)["usage"]

@@ -44,6 +44,18 @@ def test_a_linear_row_has_the_same_bits_in_any_batch(dtype):
     assert_rows_are_independent(linear, torch.randn(200, 257))
 
 
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (7, 3), (1100, 65)])
+def test_an_8_bit_linear_is_the_product_with_weights_within_half_a_step(outputs, inputs):
+    weight, bias = torch.randn(outputs, inputs) * torch.rand(outputs, 1), torch.randn(outputs)
+    weight[3:4] = 0
+    linear = layers.Linear(weight, bias, int8=True)
+    held = linear.rows(np.arange(outputs))
+    assert ((held - weight).abs() <= weight.abs().amax(1, keepdim=True) / 253).all()
+    for rows in [*range(15), 97]:
+        x = torch.randn(rows, inputs)
+        assert_near(linear(x), reference.linear(x.double(), held, bias), 1e-4)
+
+
 def test_linear_has_the_same_bits_on_any_number_of_threads(kernels):
     linear, x = layers.Linear(torch.randn(999, 70).bfloat16()), torch.randn(2, 70)
     expected = linear(x)

@@ -6,13 +6,12 @@ import pytest
 import torch
 
 from benchmarks.gpu.answers import tolerance
-from drafter_svc.settings import TreeLimits
 from draftwire import Request, Sampling
 from draftwire.model.runner import ModelRunner
 from draftwire.pages import PageTable
 from draftwire.settings import Dtype, ModelSettings
 from draftwire.tree import Tree
-from tests.support.lockstep import Lockstep, greedy, model_drafter
+from tests.support.lockstep import Lockstep, fixed, greedy, model_drafter
 from tests.support.models import edit_config, stock_greedy, stock_logits, variants
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -61,7 +60,7 @@ def test_a_batch_beyond_the_largest_graph_takes_several_passes(zoo):
 
 
 def test_a_drafted_batch_gives_transformers_tokens_and_a_seeds_plain_ones(zoo):
-    prompt, limits = tuple(range(13)), TreeLimits(2, 2, 3, min_score=0)
+    prompt, limits = tuple(range(13)), fixed(2, 2, 3)
     seeded = Request((7, 8), max_tokens=9, sampling=Sampling(seed=4, top_p=0.9))
     pair = Lockstep(zoo.target, encoded=False, prefill_chunk=8, **SMALL)
     [plain] = pair.run(seeded)

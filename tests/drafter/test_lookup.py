@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from drafter_svc import automaton
 from drafter_svc.automaton import Automaton
 from drafter_svc.methods import lookup
-from drafter_svc.settings import LookupSettings, Method, TreeLimits
+from drafter_svc.settings import LookupSettings, Method
 from draftwire import Guide, Request, Sampling
 from tests.support.drafts import drafter_for
-from tests.support.lockstep import Lockstep, greedy, record_passes
+from tests.support.lockstep import Lockstep, fixed, greedy, record_passes
 from tests.support.models import END, byte_tokenizer
 
 TOKENS = st.lists(st.integers(0, 2), max_size=60)
@@ -73,14 +73,19 @@ def copying(zoo):
 @pytest.mark.parametrize("method", [Method.SUFFIX, Method.NGRAM])
 def test_lookup_follows_a_repeat_of_the_prompt(zoo, copying, method):
     assert (
-        copying(drafter_for(zoo.target, method=method, limits=TreeLimits())).acceptance_length > 3
+        copying(
+            drafter_for(zoo.target, method=method, limits=fixed(4, 2, min_score=0.1))
+        ).acceptance_length
+        > 3
     )
 
 
 def test_a_long_match_spares_the_draft_model_all_but_a_few_passes(zoo, copying):
     passes = {}
     for with_lookup in (False, True):
-        drafter = drafter_for(zoo.target, zoo.draft, TreeLimits(), with_lookup=with_lookup)
+        drafter = drafter_for(
+            zoo.target, zoo.draft, fixed(4, 2, min_score=0.1), with_lookup=with_lookup
+        )
         passes[with_lookup] = record_passes(drafter.model.model if with_lookup else drafter.model)
         assert copying(drafter, times=6).acceptance_length > 4
     assert len(passes[True]) < len(passes[False]) / 4

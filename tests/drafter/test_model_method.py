@@ -3,12 +3,11 @@
 import pytest
 import torch
 
-from drafter_svc.settings import TreeLimits
 from draftwire import Request, Sampling
-from tests.support.lockstep import Lockstep, greedy, model_drafter
+from tests.support.lockstep import Lockstep, fixed, greedy, model_drafter
 from tests.support.models import stock_greedy
 
-CHAIN = TreeLimits(max_depth=4, max_children=1, min_score=0)
+CHAIN = fixed(4, 1)
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,7 @@ def test_every_setting_survives_the_wire(guide):
         samples=3,
         guide=guide,
         cache_salt="tenant",
+        profile=True,
     )
     assert decode_request(encode_request(request)) == request
 

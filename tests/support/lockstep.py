@@ -15,14 +15,22 @@ from drafter_svc.settings import TreeLimits
 from draftwire import Request, RequestError, Sampling
 from draftwire.model.runner import ModelRunner
 from draftwire.settings import ModelSettings
-from draftwire.speculation import Hello, Welcome
-from draftwire.tree import MAX_NODES, MAX_PROPOSAL_TOKENS, Tree
-from verifier_svc.drafters import Dismissal, Link
+from draftwire.speculation import Hello
+from draftwire.tree import Tree
+from verifier_svc.costs import Costs
 from verifier_svc.engine import Engine
-from verifier_svc.settings import VerifierSettings
+from verifier_svc.link import Dismissal, Link, welcome_of
+from verifier_svc.settings import Overlap, VerifierSettings
 
 GREEDY = Sampling(temperature=0)
-FULL_TREES = TreeLimits(max_depth=3, max_children=3, max_nodes=9, min_score=0)
+
+
+def fixed(depth, children, nodes=None, min_score=0):
+    """Limits under which no timing can change a tree."""
+    return TreeLimits(depth, children, nodes, min_score, fixed_budget=True)
+
+
+FULL_TREES = fixed(3, 3, 9)
 
 
 def greedy(prompt, max_tokens, **options):
@@ -31,6 +39,19 @@ def greedy(prompt, max_tokens, **options):
 
 def model_drafter(name, limits=FULL_TREES, **options):
     return ModelDrafter(ModelRunner(ModelSettings(name, **options), draft=True), limits)
+
+
+def simulate_a_large_target(monkeypatch, row=0.02):
+    """The planner learns that a pass takes minutes, and a row `row` of what a sequence takes.
+
+    Beside such passes the real time of drafting is nothing, and so no timing sways a plan.
+    """
+    record = Costs.record
+
+    def simulated(self, rows, sequences, context, seconds):
+        record(self, rows, sequences, context, 60 * context * (sequences + row * rows))
+
+    monkeypatch.setattr(Costs, "record", simulated)
 
 
 def record_passes(runner):
@@ -130,14 +151,13 @@ class Answer:
 class Attached:
     """A drafter's end of a stream, with the messages that are on their way in each direction."""
 
-    def __init__(self, engine, drafter, max_nodes, max_sequences, encoded):
+    def __init__(self, engine, drafter, hello, encoded):
         self._encoded = encoded
         self._pool, self.inbox, self.outbox, self.dismissal = engine.drafters, [], [], None
-        welcome = Welcome("target", engine.target.vocab_size, MAX_NODES, MAX_PROPOSAL_TOKENS)
+        welcome = welcome_of(engine.target)
         random, compile_guide = np.random.default_rng(0), partial(compiled, engine.target)
         compile_guide = None if drafter.tokenizer is None else compile_guide
         self.session = Session(drafter, welcome, self.outbox.append, random, compile_guide)
-        hello = Hello("", drafter.max_context, max_sequences, max_nodes, features=drafter.features)
         self.link = Link("test", hello, self.inbox.append)
         self._pool.attach(self.link)
 
@@ -168,25 +188,33 @@ class Attached:
             pass
         self.answer()
 
+    def dawdle(self, rng):
+        """Settles only in part, so that verdicts also come while it is drafting ahead."""
+        self.listen()
+        for _ in range(rng.randint(1, 6)):
+            self.session.work()
+        self.answer()
+
     def leave(self):
         self._pool.detach(self.link)
         self.session.close()
 
 
 class Lockstep:
-    def __init__(self, target, *, draft_timeout=600, encoded=True, **options):
+    def __init__(self, target, *, draft_timeout=600, encoded=True, overlap=False, **options):
         """`target` is a model's folder, or a runner to use again."""
         settings = ModelSettings(str(target), **options)
         self.target = ModelRunner(settings) if isinstance(target, str) else target
-        self.engine = Engine(
-            self.target, VerifierSettings(settings, draft_timeout=draft_timeout), Random(0)
-        )
+        overlap = Overlap.ON if overlap else Overlap.OFF
+        verifier = VerifierSettings(settings, draft_timeout=draft_timeout, overlap=overlap)
+        self.engine = Engine(self.target, verifier, Random(0))
         self.attached, self._encoded = [], encoded
+        self.dawdling = None  # a Random, if the drafters are to lag
 
-    def attach(self, drafter, *, max_nodes=FULL_TREES.nodes, max_sequences=64):
-        self.attached.append(
-            Attached(self.engine, drafter, max_nodes, max_sequences, self._encoded)
-        )
+    def attach(self, drafter, *, max_nodes=FULL_TREES.nodes, max_sequences=64, planned=False):
+        sizes = drafter.max_context, max_sequences, max_nodes
+        hello = Hello("", *sizes, features=drafter.features, fixed_budget=not planned)
+        self.attached.append(Attached(self.engine, drafter, hello, self._encoded))
         return self.attached[-1]
 
     def submit(self, request, sample_index=0):
@@ -198,11 +226,14 @@ class Lockstep:
         return answer
 
     def turn(self):
-        """One turn of the verifier, then all that the drafters have to do. False once idle."""
+        """One turn of the verifier, then the drafters' work. False once idle."""
         busy = self.engine.turn() is not None
         for drafter in self.attached:
             if drafter.link in self.engine.drafters.links:
-                drafter.settle()
+                if busy and self.dawdling:
+                    drafter.dawdle(self.dawdling)
+                else:
+                    drafter.settle()
         return busy
 
     def run(self, *requests):

@@ -14,7 +14,7 @@ from drafter_svc.settings import DrafterSettings
 from draftwire.settings import ModelSettings
 from tests.support.lockstep import FULL_TREES
 from verifier_svc import server as verifier
-from verifier_svc.settings import VerifierSettings
+from verifier_svc.settings import Overlap, VerifierSettings
 
 COMMAND = str(Path(sys.executable).with_name("draftwire"))
 
@@ -47,10 +47,10 @@ async def _running(serve, settings, random, *, until_ready=True):
             task.result()
 
 
-def running_verifier(name, *, until_ready=True, draft_timeout=60, **options):
+def running_verifier(name, *, until_ready=True, draft_timeout=60, overlap=Overlap.OFF, **options):
     ports = {each: options.pop(each, 0) for each in ("port", "draft_port", "http_port")}
     settings = VerifierSettings(
-        ModelSettings(name, **options), **ports, draft_timeout=draft_timeout
+        ModelSettings(name, **options), **ports, draft_timeout=draft_timeout, overlap=overlap
     )
     return _running(verifier.serve, settings, Random(1), until_ready=until_ready)
 

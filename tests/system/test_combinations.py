@@ -8,13 +8,12 @@ from random import Random
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from drafter_svc.settings import TreeLimits
 from draftwire import Guide, Request, Sampling
 from draftwire.model.runner import ModelRunner
 from draftwire.pages import PagePool
 from draftwire.settings import ModelSettings
 from tests.support import drafts
-from tests.support.lockstep import Lockstep
+from tests.support.lockstep import Lockstep, fixed, simulate_a_large_target
 from tests.support.models import END
 
 CONTEXT = 96
@@ -53,6 +52,7 @@ def draw_request(rng, earlier, plain):
         prompt,
         max_tokens=(most := rng.choice([1, 2, 20, 45, 45])),
         sampling=sampling,
+        profile=True,
         **some(
             rng,
             min_tokens=[1, most // 2, most],
@@ -78,23 +78,26 @@ def holder_of_pages(drafter):
     return drafter
 
 
-def test_no_method_changes_a_token_text_logprob_or_finish_reason(zoo):
+def test_no_method_changes_a_token_text_logprob_or_finish_reason(zoo, monkeypatch):
+    simulate_a_large_target(monkeypatch, row=0.01)
     (name, ways), seen, methods = drafts.family(zoo), Counter(), cycle(drafts.METHODS)
     plain = Lockstep(name, max_context=CONTEXT, prefix_cache=False)
     target = ModelRunner(ModelSettings(name, max_context=CONTEXT))
 
-    @settings(max_examples=7 * len(drafts.METHODS), phases=[Phase.generate])
+    @settings(max_examples=14 * len(drafts.METHODS), phases=[Phase.generate])
     @given(st.integers())
     def check(seed):
         rng, earlier, runs, method = Random(seed), [], [], next(methods)
-        limits = TreeLimits(rng.randint(1, 5), rng.randint(1, 3), rng.randint(1, 12), min_score=0)
+        limits = fixed(rng.randint(1, 5), rng.randint(1, 3), rng.randint(1, 12))
         drafter = drafts.drafter_for(name, limits=limits, **ways[method])
         holders = [each for each in (target, holder_of_pages(drafter)) if each]
         for holder in holders:
             holder.pool = PagePool(rng.choice([6, 8, 12, 40]))
             holder.prefill_chunk = rng.choice([3, 16, 96])
-        pair = Lockstep(target, max_batch=4)
-        pair.attach(drafter, max_nodes=limits.nodes)
+        planned, overlap = rng.random() < 0.6, rng.random() < 0.6
+        pair = Lockstep(target, max_batch=4, overlap=overlap)
+        pair.attach(drafter, max_nodes=limits.nodes, planned=planned)
+        pair.dawdling = rng.choice([None, rng])
         for _ in range(5):
             request = draw_request(rng, earlier, plain)
             for index in range(request.samples):
@@ -102,7 +105,7 @@ def test_no_method_changes_a_token_text_logprob_or_finish_reason(zoo):
                 plain.run()
                 runs.append((request, expected, pair.submit(request, index)))
             earlier.append(expected.sequence.tokens)
-            for _ in range(rng.choice([0, 2, 12])):
+            for _ in range(rng.choice([0, 2, 12, 30])):
                 pair.turn()
         pair.run()
 
@@ -112,11 +115,13 @@ def test_no_method_changes_a_token_text_logprob_or_finish_reason(zoo):
             if result.usage.accepted_tokens:
                 seen.update(name for name, value in vars(request).items() if value)
                 seen[method] += 1
+                seen["planned, with overlap"] += planned and overlap
+                seen["drafted ahead"] += bool(result.steps[-1].profile.early_steps)
                 seen["preempted"] += result.sequence.preempted
                 seen["cached"] += bool(result.usage.cached_tokens)
                 seen["met a stop string"] += result.sequence.stops.found
                 seen["met an end token"] += result.tokens[-1] in result.sequence.rules.end_tokens
 
     check()
-    assert len(seen) == 15 + len(drafts.METHODS)
+    assert len(seen) == 18 + len(drafts.METHODS)
     assert min(seen.values()) >= 5, seen

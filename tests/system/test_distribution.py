@@ -4,6 +4,7 @@ import asyncio
 import math
 from dataclasses import replace
 from functools import partial
+from random import Random
 
 import pytest
 
@@ -14,13 +15,17 @@ from draftwire import AsyncClient, Guide, Request, Sampling, Usage
 from draftwire.ops.sampling_reference import probabilities
 from draftwire.rules import Rules
 from draftwire.speculation import Open
+from tests.support.drafts import drafter_for
+from tests.support.lockstep import Lockstep, fixed, simulate_a_large_target
 from tests.support.models import END, stock_logits
 from tests.support.services import running_drafter, running_verifier
 from tests.support.statistics import follows
-from verifier_svc import drafters
+from verifier_svc import link
+from verifier_svc.settings import Overlap
 
 PROMPT, LENGTH, VOCAB, SAMPLES = (0, 3, 1), 5, 4, 3000
-LIMITS = TreeLimits(max_depth=3, max_children=2, min_score=0.05)
+LIMITS = fixed(3, 2, min_score=0.05)
+PLANNED = TreeLimits(max_depth=3, max_children=2)
 FILTERED = Sampling(temperature=1.5, top_k=3, top_p=0.9, min_p=0.1)
 
 
@@ -55,13 +60,14 @@ def fits(answers, exact):
 @pytest.fixture
 def sample(models, monkeypatch):
     # Every sequence drafts from its first step, so that timing cannot move a draw.
-    monkeypatch.setattr(drafters, "Seat", partial(drafters.Seat, ready=True))
+    monkeypatch.setattr(link, "Seat", partial(link.Seat, ready=True))
 
-    async def run(samplings, *, right_rule=True, with_lookup=False, **options):
+    async def run(samplings, *, right_rule=True, with_lookup=False, planned=False, **options):
+        limits, overlap = (PLANNED, Overlap.ON) if planned else (LIMITS, Overlap.OFF)
         requests = [Request(PROMPT, max_tokens=LENGTH, sampling=s, **options) for s in samplings]
         async with (
-            running_verifier(models[0]) as ports,
-            running_drafter(models[1], ports["--draft-port"], LIMITS, with_lookup=with_lookup),
+            running_verifier(models[0], overlap=overlap) as ports,
+            running_drafter(models[1], ports["--draft-port"], limits, with_lookup=with_lookup),
             AsyncClient(ports["--port"]) as client,
         ):
             results = []
@@ -79,6 +85,23 @@ def sample(models, monkeypatch):
 @pytest.mark.parametrize("sampling", [Sampling(), FILTERED], ids=["unfiltered", "filtered"])
 async def test_rejection_sampling_gives_the_targets_distribution(models, sample, sampling):
     assert fits(await sample([sampling] * SAMPLES), joint(models[0], sampling))
+
+
+async def test_it_does_so_with_the_planner_and_batches_that_take_turns(models, sample, monkeypatch):
+    simulate_a_large_target(monkeypatch)
+    assert fits(await sample([Sampling()] * SAMPLES, planned=True), joint(models[0], Sampling()))
+
+
+@pytest.mark.parametrize("with_lookup", [False, True], ids=["alone", "with-lookup"])
+def test_it_does_so_with_the_planner_and_trees_drafted_ahead(models, monkeypatch, with_lookup):
+    monkeypatch.setattr(lookup, "LONG_MATCH", 2)
+    simulate_a_large_target(monkeypatch)
+    pair = Lockstep(models[0], overlap=True)
+    pair.attach(drafter_for(*models, PLANNED, with_lookup=with_lookup), planned=True)
+    pair.dawdling, request = Random(0), Request(PROMPT, max_tokens=LENGTH, profile=True)
+    results = [pair.run(request)[0] for _ in range(SAMPLES)]
+    assert sum(each.steps[-1].profile.early_steps for each in results) > SAMPLES / 5
+    assert fits([each.tokens for each in results], joint(models[0], Sampling()))
 
 
 @pytest.mark.parametrize("with_lookup", [False, True], ids=["alone", "with-lookup"])
@@ -105,7 +128,7 @@ async def test_rejection_sampling_under_penalties_and_a_grammar_does_too(
         return logits
 
     # The drafter is left in the dark, so that it draws forbidden tokens too.
-    monkeypatch.setattr(drafters, "Open", unguided_open)
+    monkeypatch.setattr(link, "Open", unguided_open)
     sampling, guide = (
         Sampling(logit_bias={2: 0.5}, frequency_penalty=0.7),
         Guide(regex='([!"$]|#[!"])*'),

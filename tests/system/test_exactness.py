@@ -11,19 +11,19 @@ from drafter_svc.settings import DrafterSettings, TreeLimits
 from draftwire import AsyncClient, Guide, Message, Request, Sampling, Usage
 from draftwire.settings import ModelSettings
 from draftwire_cli.launcher import launch
-from tests.support.lockstep import Lockstep, greedy, model_drafter
+from tests.support.lockstep import Lockstep, fixed, greedy, model_drafter
 from tests.support.models import stock_greedy
 from tests.support.services import running_drafter, running_verifier
 from verifier_svc.settings import VerifierSettings
 
 SHAPES = {
-    "one-node": TreeLimits(1, 1, min_score=0),
-    "chain": TreeLimits(7, 1, min_score=0),
-    "fan": TreeLimits(1, 12, min_score=0),
-    "binary": TreeLimits(3, 2, 14, min_score=0),
-    "large": TreeLimits(6, 5, 40, min_score=0),
-    "pruned": TreeLimits(8, 4, 16, min_score=0.002),
-    "default": TreeLimits(),
+    "one-node": fixed(1, 1),
+    "chain": fixed(7, 1),
+    "fan": fixed(1, 12),
+    "binary": fixed(3, 2, 14),
+    "large": fixed(6, 5, 40),
+    "pruned": fixed(8, 4, 16, min_score=0.002),
+    "sparing": fixed(4, 2, min_score=0.1),
 }
 PROMPTS = [tuple(random.Random(n).choices(range(259), k=n)) for n in (1, 2, 15, 16, 33, 100)]
 MIXED = [

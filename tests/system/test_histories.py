@@ -9,12 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drafter_svc.methods.model import ModelDrafter
-from drafter_svc.settings import TreeLimits
 from draftwire import Request, Sampling
 from draftwire.model.runner import ModelRunner
 from draftwire.pages import PagePool, PageTable
 from draftwire.settings import ModelSettings
-from tests.support.lockstep import Lockstep
+from tests.support.lockstep import Lockstep, fixed
 
 CONTEXT = 80
 SAMPLINGS = [Sampling(temperature=0), Sampling(seed=3, top_p=0.9), Sampling(temperature=0.5)]
@@ -55,10 +54,10 @@ class Audited:
 class History:
     def __init__(self, target, draft, rng):
         self.rng, self.results, self.cancelled = rng, [], []
-        limits = TreeLimits(rng.randint(1, 4), rng.randint(1, 4), rng.randint(1, 12), min_score=0)
+        limits = fixed(rng.randint(1, 4), rng.randint(1, 4), rng.randint(1, 12))
         target.runner.pool, draft.runner.pool = (PagePool(rng.randint(5, 14)) for _ in range(2))
         target.runner.prefill_chunk = rng.choice([3, 16, 64])
-        self.pair = Lockstep(target.runner, max_batch=4)
+        self.pair = Lockstep(target.runner, max_batch=4, overlap=rng.random() < 0.5)
         draft.runner.prefill_chunk = rng.choice([3, 16, 64])
         method = ModelDrafter(draft.runner, limits)
         self.attach = lambda: self.pair.attach(method, max_nodes=limits.nodes)
@@ -109,7 +108,7 @@ def test_no_page_leaks_and_rollback_leaves_the_logits_of_a_fresh_prefill(zoo):
         history.pair.run()
         for pool in (target.runner.pool, draft.runner.pool):
             assert pool.available == pool.size
-        assert history.pair.engine.drafters.links == [history.drafter.link]
+        assert [*history.pair.engine.drafters.links] == [history.drafter.link]
 
         seen["cancelled"] += sum(history.cancelled)
         for request, result in history.results:

@@ -8,13 +8,13 @@ import regex
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from drafter_svc.settings import TreeLimits
 from draftwire import Guide, Request, RequestError, Sampling
 from tests.support.lockstep import (
     GREEDY,
     Lockstep,
     ScriptedDrafter,
     UnrulyDrafter,
+    fixed,
     greedy,
     model_drafter,
 )
@@ -100,7 +100,7 @@ def test_each_node_is_shaped_by_its_own_path(target, case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_drafter_follows_the_same_rules(target, case):
-    pair, chain = Lockstep(target), TreeLimits(max_depth=4, max_children=1, min_score=0)
+    pair, chain = Lockstep(target), fixed(4, 1)
     pair.attach(model_drafter(target, chain), max_nodes=chain.nodes)
     sampled = replace(CASES[case].sampling, temperature=1, seed=1)
     results = [pair.submit(CASES[case]), pair.submit(replace(CASES[case], sampling=sampled), 3)]

@@ -1,0 +1,57 @@
+"""A drafter on the verifier's own model thread: the same messages, with no stream between."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from drafter_svc.engine import Session
+from drafter_svc.server import load_engine
+from drafter_svc.settings import DrafterSettings
+from draftwire.errors import StartupError
+from draftwire.service import Report, Turn
+from draftwire.speculation import VerifierEvent
+from verifier_svc.link import Dismissal, Link, mismatch, welcome_of
+from verifier_svc.settings import VerifierSettings
+
+if TYPE_CHECKING:
+    from verifier_svc.engine import Engine
+
+
+@dataclass(frozen=True)
+class InProcess:
+    verifier: VerifierSettings
+    drafter: DrafterSettings
+
+    @property
+    def name(self) -> str:
+        return self.verifier.name
+
+
+def joined(settings: DrafterSettings, report: Report, verifier: "Engine") -> Turn:
+    """Loads and attaches the drafter. Returns the turn that the two then take together."""
+    drafter, pool = load_engine(settings, report), verifier.drafters
+    if reason := mismatch(drafter.hello, verifier.target):
+        raise StartupError(f"the verifier refused this drafter: {reason}")
+
+    def deliver(news: list[VerifierEvent] | Dismissal) -> None:
+        if isinstance(news, Dismissal):
+            drafter.switch_to(None)
+        else:
+            session.receive(news)
+            drafter.turn()
+
+    link = Link("in this process", replace(drafter.hello, hardware=()), deliver)  # one thread
+    welcome, send = welcome_of(verifier.target), partial(pool.receive, link)
+    session = Session(
+        drafter.drafter, welcome, send, np.random.default_rng(), drafter.compile_guide
+    )
+    drafter.switch_to(session)
+    pool.attach(link)
+
+    def turn() -> float | None:
+        waits = verifier.turn(), drafter.turn()
+        return min((each for each in waits if each is not None), default=None)
+
+    return turn

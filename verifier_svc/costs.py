@@ -1,0 +1,61 @@
+"""What a step of the target takes on this machine, learned from the steps that it runs."""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+# The row counts at which the curve may steepen.
+BENDS = np.array([1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024])
+MEMORY = 0.998  # for each step
+RIDGE = 1e-3
+FIRST_FITS, REFIT_EVERY = 8, 64  # steps; a fit takes milliseconds
+MOST_DRIFT = 1.0  # the sum of relative errors that calls for a fit sooner
+
+
+class Costs:
+    """Seconds, as a sum of terms that are never negative, and so convex in the rows.
+
+    The terms are a constant, the context that is read, the context that each row attends to, and
+    the rows beyond each bend. Where nothing has been seen, the curve goes on as it was.
+    """
+
+    def __init__(self) -> None:
+        terms = 3 + len(BENDS)
+        self._products, self._sums = np.zeros((terms, terms)), np.zeros(terms)
+        self._weights = np.zeros(terms)
+        self.steps, self._drift = 0, 0.0
+
+    def seconds(self, rows: ArrayLike, sequences: float, context: float) -> NDArray[np.float64]:
+        """`context` is the mean length of the sequences."""
+        (fixed, read, attended), slopes = self._weights[:3], self._weights[3:]
+        linear = fixed + context * (read * sequences + attended * np.asarray(rows))
+        return np.asarray(linear + _beyond_bends(rows) @ slopes)
+
+    def record(self, rows: int, sequences: int, context: float, seconds: float) -> None:
+        # Errors are relative to the time taken, so that a stalled step has a bounded say.
+        terms = np.array([1, context * sequences, context * rows, *_beyond_bends(rows)]) / seconds
+        self._products = MEMORY * self._products + np.outer(terms, terms)
+        self._sums = MEMORY * self._sums + terms
+        self.steps += 1
+        self._drift += terms @ self._weights - 1
+        if self.steps < FIRST_FITS or not self.steps % REFIT_EVERY or abs(self._drift) > MOST_DRIFT:
+            self._fit()
+
+    def _fit(self) -> None:
+        """Least squares, dropping negative terms. Only the constant is free of the ridge."""
+        scales = np.sqrt(self._products.diagonal())
+        kept = np.flatnonzero(scales > 1e-30)
+        while True:
+            scale = scales[kept]
+            products = self._products[kept][:, kept] / np.outer(scale, scale)
+            fitted = np.linalg.solve(
+                products + np.diag(RIDGE * (kept > 0)), self._sums[kept] / scale
+            )
+            if fitted.min() >= 0:
+                break
+            kept = np.delete(kept, fitted.argmin())
+        self._weights[:] = self._drift = 0
+        self._weights[kept] = fitted / scale
+
+
+def _beyond_bends(rows: ArrayLike) -> NDArray[np.float64]:
+    return np.asarray(np.subtract.outer(rows, BENDS), float).clip(0)
