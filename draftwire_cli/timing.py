@@ -1,7 +1,9 @@
 """Times answers, with prefill and decode apart."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from itertools import pairwise
 
 
 @dataclass(frozen=True)
@@ -20,17 +22,32 @@ class Timing:
         return self.decode_tokens / self.decode_seconds if self.decode_tokens else None
 
 
+@dataclass
 class Stopwatch:
     """Runs from when it is made."""
 
-    def __init__(self) -> None:
-        self._start = time.perf_counter()
-        self._arrivals: list[tuple[float, int]] = []
+    start: float = field(default_factory=lambda: time.perf_counter())
+    arrivals: list[tuple[float, int]] = field(default_factory=list)  # when, and how many tokens
 
     def arrived(self, tokens: int) -> None:
-        self._arrivals.append((time.perf_counter(), tokens))
+        self.arrivals.append((time.perf_counter(), tokens))
+
+    @property
+    def tokens(self) -> int:
+        return sum(tokens for _, tokens in self.arrivals)
+
+    def gaps(self) -> list[float]:
+        """The seconds before each token after the first. Tokens that came together have none."""
+        times = [when for when, tokens in self.arrivals for _ in range(tokens)]
+        return [later - earlier for earlier, later in pairwise(times)]
 
     def timing(self) -> Timing:
-        first, last = self._arrivals[0][0], self._arrivals[-1][0]
-        later = sum(tokens for _, tokens in self._arrivals[1:])
-        return Timing(first - self._start, last - first, later)
+        return together([self])
+
+
+def together(watches: Collection[Stopwatch]) -> Timing:
+    """Of answers that ran at once. Decoding starts when the last of them has been prefilled."""
+    prefilled = max(each.arrivals[0][0] for each in watches)
+    last = max(each.arrivals[-1][0] for each in watches)
+    later = sum(tokens for each in watches for when, tokens in each.arrivals if when > prefilled)
+    return Timing(prefilled - min(each.start for each in watches), last - prefilled, later)

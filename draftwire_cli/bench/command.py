@@ -1,28 +1,30 @@
-"""Runs the systems in turn on each prompt, round after round."""
+"""The command: which systems run, on what, and where the figures go."""
 
+import platform
 import re
-from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from enum import StrEnum
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
-from rich.console import Console
 from typer import Argument, Option
 
 from drafter_svc.loading import method_of
 from drafter_svc.settings import Method
-from draftwire import Client, DraftwireError, Request, RequestError
-from draftwire.settings import ModelSettings
+from draftwire import Client, DraftwireError, Request
 from draftwire_cli import options
-from draftwire_cli.bench.prompts import Prompt, pick, read_prompts
-from draftwire_cli.bench.report import Rounds, table
+from draftwire_cli.bench.figures import Figures
+from draftwire_cli.bench.openai_peer import OpenAiPeer
+from draftwire_cli.bench.prompts import pick, read_prompts
+from draftwire_cli.bench.report import out, show
+from draftwire_cli.bench.running import cases_of, measure
+from draftwire_cli.bench.saving import OutputOptions
 from draftwire_cli.bench.systems import System, draftwire_system
 from draftwire_cli.launcher import Services
-from draftwire_cli.terminal import console, launch_with_progress
-from verifier_svc.prompts import encode_prompt
+from draftwire_cli.terminal import launch_with_progress
 
-WARM_UP_TOKENS = 8
+OURS = {"Draftwire": False, "Draftwire, plain": True}
 
 
 class PeerDtype(StrEnum):
@@ -36,70 +38,79 @@ def bench(
     per_group: Annotated[
         int | None, Option(min=1, help="Take this many prompts from each category, not all.")
     ] = None,
+    group: Annotated[list[str] | None, Option(help="Take only this category. Repeatable.")] = None,
     rounds: Annotated[int, Option(min=1, help="How often each prompt is answered.")] = 3,
+    concurrency: Annotated[
+        list[int] | None, Option(min=1, max=1024, help="Requests at once: 1. Repeat it to sweep.")
+    ] = None,
     max_tokens: Annotated[int, Option(min=2, help="The most tokens in an answer.")] = 96,
     temperature: options.Temperature = 0.0,
     filters: options.FilterOptions,
     raw: options.Raw = False,
+    server: Annotated[
+        list[str] | None,
+        Option(help="Also time an OpenAI-compatible server, as NAME=BASE_URL. Repeatable."),
+    ] = None,
+    server_key: Annotated[str | None, Option(help="The API key of those servers.")] = None,
     transformers: Annotated[
         list[PeerDtype] | None,
         Option(help="Also time transformers, plain and assisted, in this dtype. Repeatable."),
     ] = None,
+    output: OutputOptions,
     pair: options.PairOptions,
 ) -> None:
-    """Measure speed and acceptance length, one request at a time, against plain decoding."""
-    prompts = read_prompts(file, raw=raw)
-    prompts = pick(prompts, per_group) if per_group else prompts
+    """Measure speed and acceptance, against plain decoding and other servers."""
+    prompts = pick(read_prompts(file, raw=raw), per_group, group or ())
+    output.check(file)
+    servers = _servers(server or [], server_key)
     template = Request("", max_tokens=max_tokens, sampling=filters.sampling(temperature))
     # Each prompt is asked many times, and its prefill is to be timed every time.
     pair = replace(pair, target=replace(pair.target, prefix_cache=False))
-    target, drafter = pair.target.settings(pair.model), pair.drafter()
-    # transformers can be assisted only by a whole model.
-    draft = drafter.model if transformers and method_of(drafter) == Method.MODEL else None
-    requests = [replace(template, prompt=tokens) for tokens in _tokenize(prompts, file, target)]
+    cases = list(cases_of(prompts, file, pair.target.settings(pair.model), template))
+    about: dict[str, object] = {
+        "draftwire": version("draftwire"),
+        "platform": platform.platform(),
+        "prompts": {"file": file.name, "lines": [each.line for each in prompts], "raw": raw},
+        "request": {"max_tokens": max_tokens, "temperature": temperature, **asdict(filters)},
+        "options": asdict(pair) | {"draft_model": pair.drafter().name},
+    }
+    results, failures = list[Figures](), 0
     with launch_with_progress(pair) as services, Client(services.address) as client:
-        systems = {"draftwire": draftwire_system(client, plain=False)}
-        systems["draftwire plain"] = draftwire_system(client, plain=True)
-        for dtype in transformers or ():
-            from draftwire_cli.bench.peer import TransformersPeer  # imports torch
-
-            systems |= TransformersPeer(target, draft, dtype.value).systems
-        results = _measure(systems, requests, rounds)
-        out = Console(markup=False, highlight=False)
-        out.print(f"Prompts: {len(requests)}. Tokens each: up to {max_tokens}. Rounds: {rounds}.")
-        out.print(table(results))
+        systems = {name: draftwire_system(client, plain=plain) for name, plain in OURS.items()}
+        unbatched = _transformers(pair, transformers or [])
+        out.print(f"Prompts: {len(cases)}. Tokens each: up to {max_tokens}. Rounds: {rounds}.")
+        for count in dict.fromkeys(concurrency or [1]):
+            chosen = systems | servers | (unbatched if count == 1 else {})
+            show(figures := measure(chosen, cases, rounds=rounds, concurrency=count))
+            results += figures
+            failures += len(chosen) - len(figures)
+            output.save(about, results)
         out.print(_peak_memory(services))
+    if failures:
+        raise DraftwireError("not every system could be measured")
 
 
-def _tokenize(prompts: list[Prompt], file: Path, target: ModelSettings) -> Iterator[list[int]]:
-    """Does as the verifier would, so that a bad line is named before any weights load."""
-    from draftwire.model.checkpoint import Checkpoint  # imports torch
-
-    checkpoint = Checkpoint(target.name, target.revision)
-    for prompt in prompts:
-        try:
-            yield encode_prompt(
-                prompt.content,
-                checkpoint.tokenizer,
-                vocab_size=checkpoint.config.vocab_size,
-                max_context=target.max_context or checkpoint.config.max_position_embeddings,
-            )
-        except RequestError as error:
-            raise DraftwireError(f"{file}, line {prompt.line}: {error}") from None
+def _servers(specs: list[str], key: str | None) -> dict[str, System]:
+    servers: dict[str, System] = {}
+    for spec in specs:
+        if not (found := re.fullmatch(r"(?:(.+?)=)?(https?://\S+)", spec)):
+            raise DraftwireError(f"--server must be NAME=http://HOST:PORT/v1, not {spec!r}")
+        if (name := found[1] or found[2]) in {*OURS, *servers}:
+            raise DraftwireError(f"two systems are named {name!r}")
+        servers[name] = OpenAiPeer(found[2], key)
+    return servers
 
 
-def _measure(systems: dict[str, System], requests: list[Request], rounds: int) -> dict[str, Rounds]:
-    for system in systems.values():
-        system(replace(requests[0], max_tokens=WARM_UP_TOKENS))
-    results: dict[str, Rounds] = {name: [[] for _ in range(rounds)] for name in systems}
-    for round_ in range(rounds):
-        for index, request in enumerate(requests, 1):
-            for name, system in systems.items():
-                results[name][round_].append(answer := system(request))
-                place = f"round {round_ + 1}/{rounds}, prompt {index}/{len(requests)}"
-                rate = answer.timing.decode_rate
-                console.print(f"{place}, {name}:", f"{rate:.2f} tokens/s" if rate else "one step")
-    return results
+def _transformers(pair: options.PairOptions, dtypes: list[PeerDtype]) -> dict[str, System]:
+    systems: dict[str, System] = {}
+    for dtype in dtypes:
+        from draftwire_cli.bench.transformers_peer import TransformersPeer
+
+        drafter = pair.drafter()
+        # transformers can be assisted only by a whole model.
+        draft = drafter.model if method_of(drafter) == Method.MODEL else None
+        systems |= TransformersPeer(pair.target.settings(pair.model), draft, dtype.value).systems
+    return systems
 
 
 def _peak_memory(services: Services) -> str:

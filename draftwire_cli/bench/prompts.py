@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,15 +56,18 @@ def read_prompts(path: Path, *, raw: bool) -> list[Prompt]:
     return prompts
 
 
-def pick(prompts: list[Prompt], per_group: int) -> list[Prompt]:
-    """That many prompts from each group, evenly spaced through it."""
+def pick(prompts: list[Prompt], per_group: int | None, only: Sequence[str] = ()) -> list[Prompt]:
+    """That many prompts from each group that is wanted, evenly spaced through it."""
     groups = defaultdict(list)
     for prompt in prompts:
         groups[prompt.group].append(prompt)
+    wanted = dict.fromkeys(each.strip().lower() for each in only) or groups
+    if unknown := [each for each in wanted if each not in groups]:
+        raise DraftwireError(f"no prompt is in --group {unknown[0]!r}; there are {[*groups]}")
     return [
         group[index * len(group) // count]
-        for group in groups.values()
-        for count in [min(per_group, len(group))]
+        for group in map(groups.__getitem__, wanted)
+        for count in [min(per_group or len(group), len(group))]
         for index in range(count)
     ]
 

@@ -1,62 +1,85 @@
-"""Turns a benchmark's answers into its table."""
+"""Prints a benchmark's figures."""
 
+from collections.abc import Iterable, Iterator
 from statistics import median
 
 from rich import box
+from rich.console import Console
 from rich.table import Table
 
-from draftwire import Usage
-from draftwire_cli.bench.systems import Answer
-from draftwire_cli.timing import Timing
+from draftwire_cli.bench.figures import PHASES, Figures
+from draftwire_cli.terminal import printable
 
-Rounds = list[list[Answer]]  # one system's answers, by round and prompt
+POSITIONS = 8
+
+out = Console(markup=False, highlight=False, emoji=False)
 
 
-def table(results: dict[str, Rounds]) -> Table:
-    """One row for each system. The others are compared with the first."""
-    figures = (
-        "Median\ndecode\ntokens/s",
-        "Range",
-        "Our\nspeed-up",
-        "Prefill\ntokens/s",
-        "Accept.\nlength",
+def show(results: list[Figures]) -> None:
+    """Those of one concurrency. The others are compared with the first."""
+    out.print(f"\n{results[0].concurrency} at once")
+    for table in tables(results):
+        out.print(table)
+    for each in results:
+        if each.acceptance_length:
+            depths = " ".join(f"{share:.0%}" for share in each.acceptance_by_position[:POSITIONS])
+            groups = (f"{g or 'no group'} {n:.2f}" for g, n in each.acceptance_by_group.items())
+            out.print(printable(f"{each.system}, accepted by position: {depths or 'none'}"))
+            out.print(printable(f"{each.system}, acceptance length: {', '.join(groups)}"))
+
+
+def tables(results: list[Figures]) -> Iterator[Table]:
+    ours, kind = results[0].compared_rates, "Decode" if results[0].concurrency == 1 else "Overall"
+    yield _table(
+        [
+            "Decode\ntokens/s",
+            "Overall\ntokens/s",
+            f"{kind}\nrange",
+            "Our\nspeed-up",
+            "Same\noutput",
+        ],
+        (
+            [
+                each.system,
+                *(_shown(rate, "{:.2f}") for rate in (each.decode_rate, each.overall_rate)),
+                f"{min(rates):.2f}-{max(rates):.2f}" if (rates := each.compared_rates) else "-",
+                f"{median(ours) / median(rates):.2f}x" if ours and rates else "-",
+                f"{each.same_answers}/{each.answers}",
+            ]
+            for each in results
+        ),
     )
-    shown = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
-    shown.add_column("System")
-    for heading in (*figures, "Same\ntokens"):
-        shown.add_column(heading, justify="right", no_wrap=True)
-    ours = next(iter(results.values()))
-    for name, rounds in results.items():
-        rates, our_rates = decode_rates(rounds), decode_rates(ours)
-        compared = rounds is not ours and rates and our_rates
-        usage = sum((answer.usage or Usage() for each in rounds for answer in each), Usage())
-        prefill_seconds = median(_total(each).prefill_seconds for each in rounds)
-        prompt_tokens = usage.prompt_tokens / len(rounds)
-        shown.add_row(
-            name,
-            f"{median(rates):.2f}" if rates else "-",
-            f"{min(rates):.2f}-{max(rates):.2f}" if rates else "-",
-            f"{median(our_rates) / median(rates):.2f}x" if compared else "-",
-            f"{prompt_tokens / prefill_seconds:.1f}" if prompt_tokens else "-",
-            f"{usage.acceptance_length:.2f}" if usage.acceptance_length else "-",
-            _agreement(rounds, ours) if rounds is not ours else "-",
-        )
-    return shown
+    yield _table(
+        ["Prefill\ntokens/s", "First\ntoken ms", "p50\ngap ms", "p99\ngap ms"],
+        (
+            [e.system, *map(_shown, (e.prefill_rate, e.first_token_ms, e.gap_p50_ms, e.gap_p99_ms))]
+            for e in results
+        ),
+    )
+    yield _table(
+        ["Accept.\nlength", "Steps\ndrafted", "Drafted\nahead", *(f"{p}\nms" for p in PHASES)],
+        (
+            [
+                each.system,
+                _shown(each.acceptance_length, "{:.2f}"),
+                *(_shown(share, "{:.0%}") for share in (each.drafted_share, each.hit_rate)),
+                *(f"{each.step_ms[phase]:.2f}" for phase in PHASES),
+            ]
+            for each in results
+            if each.step_ms
+        ),
+    )
 
 
-def decode_rates(rounds: Rounds) -> list[float]:
-    """Each round's tokens over its seconds, both summed over the prompts before dividing."""
-    return [rate for each in rounds if (rate := _total(each).decode_rate)]
+def _table(headings: list[str], rows: Iterable[list[str]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+    table.add_column("System", overflow="fold")
+    for heading in headings:
+        table.add_column(heading, justify="right", no_wrap=True)
+    for row in rows:
+        table.add_row(*map(printable, row))
+    return table
 
 
-def _total(answers: list[Answer]) -> Timing:
-    return sum((answer.timing for answer in answers), Timing())
-
-
-def _agreement(rounds: Rounds, ours: Rounds) -> str:
-    same = [
-        answer.tokens == our.tokens
-        for pair in zip(rounds, ours, strict=True)
-        for answer, our in zip(*pair, strict=True)
-    ]
-    return f"{sum(same)}/{len(same)}"
+def _shown(figure: float | None, form: str = "{:.1f}") -> str:
+    return "-" if figure is None else form.format(figure)

@@ -1,30 +1,32 @@
 """What a benchmark compares, and our own two ways of decoding."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from draftwire import Client, Completion, Request, Usage
-from draftwire_cli.timing import Stopwatch, Timing
+from draftwire import Client, Completion, Profile, Request, Usage
+from draftwire_cli.timing import Stopwatch
 
 
 @dataclass(frozen=True)
 class Answer:
-    tokens: tuple[int, ...]
-    timing: Timing
-    usage: Usage | None = None
+    output: tuple[int, ...] | str  # text, from a system that gives no token ids
+    watch: Stopwatch
+    text: str = ""
+    usage: Usage = field(default_factory=Usage)
+    profile: Profile | None = None
 
 
 # Answers a request whose prompt is token ids, so that every system sees the same ones.
 System = Callable[[Request], Answer]
 
 
-def draftwire_system(client: Client, *, plain: bool) -> System:
+def draftwire_system(client: Client, *, plain: bool = False) -> System:
     def answer(request: Request) -> Answer:
-        chunks, stopwatch = [], Stopwatch()
-        for chunk in client.stream(replace(request, plain=plain)):
-            stopwatch.arrived(len(chunk.token_ids))
+        chunks, watch = [], Stopwatch()
+        for chunk in client.stream(replace(request, plain=plain, profile=True)):
+            watch.arrived(len(chunk.token_ids))
             chunks.append(chunk)
-        completion = Completion.join(chunks)
-        return Answer(completion.token_ids, stopwatch.timing(), completion.usage)
+        whole = Completion.join(chunks)
+        return Answer(whole.token_ids, watch, whole.text, whole.usage, whole.profile)
 
     return answer

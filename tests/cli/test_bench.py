@@ -1,15 +1,21 @@
+import asyncio
 import json
-import os
 import re
+from xml.etree import ElementTree
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
-from draftwire import DraftwireError, Message, Usage
+from draftwire import DraftwireError, Message, Profile, Request, Usage
+from draftwire_cli.bench.figures import summarise
+from draftwire_cli.bench.openai_peer import OpenAiPeer
 from draftwire_cli.bench.prompts import Prompt, pick, read_prompts
-from draftwire_cli.bench.report import table
+from draftwire_cli.bench.report import tables
+from draftwire_cli.bench.running import measure
 from draftwire_cli.bench.systems import Answer
 from draftwire_cli.timing import Stopwatch, Timing
-from tests.support.services import draftwire
+from tests.support.services import draftwire, running_verifier
 
 LINES = [
     '{"prompt": "café\u2028two"}',
@@ -80,27 +86,132 @@ def test_decoding_is_timed_from_the_first_tokens(monkeypatch):
     assert stopwatch.timing() == Timing(prefill_seconds=3, decode_seconds=2, decode_tokens=4)
 
 
-def test_the_table_gives_the_median_of_rates_summed_over_prompts():
-    usage = Usage(prompt_tokens=50, accepted_tokens=3, drafted_steps=2)
-    ours = [[Answer((1,), Timing(1, s, 30), usage) for s in (1, t)] for t in (1, 2, 5)]
-    peer = [[Answer((token,), Timing(0, 2, 10)) for token in (1, 2)]] * 3
-    columns = table({"ours": ours, "peer": peer}).columns
+def test_only_the_named_groups_are_picked():
+    prompts = [Prompt("", group, line) for line, group in enumerate("abab")]
+    assert [prompt.line for prompt in pick(prompts, None, ["B"])] == [1, 3]
+    with pytest.raises(DraftwireError, match=r"--group 'c'; there are \['a', 'b'\]"):
+        pick(prompts, None, ["c"])
+
+
+def answer(*arrivals, output=(1,), **options):
+    return Answer(output, Stopwatch(0, list(arrivals)), **options)
+
+
+def test_a_rate_is_the_median_of_rounds_that_are_summed_over_prompts():
+    ours = [[[answer((1, 1), (1 + s, 30))] for s in (1, t)] for t in (1, 2, 5)]
+    peer = [[[answer((1, 1), (3, 10), output=(token,))] for token in (1, 2)]] * 3
+    figures = [summarise("a", ours, ours, ["", ""]), summarise("b", peer, ours, ["", ""])]
+    columns = next(tables(figures)).columns
     assert list(zip(*(column.cells for column in columns), strict=True)) == [
-        ("ours", "20.00", "10.00-30.00", "-", "50.0", "2.50", "-"),
-        ("peer", "5.00", "5.00-5.00", "4.00x", "-", "-", "3/6"),
+        ("a", "20.00", "12.40", "10.00-30.00", "1.00x", "6/6"),
+        ("b", "5.00", "3.67", "5.00-5.00", "4.00x", "3/6"),
     ]
 
 
-def test_bench_runs_every_system_on_the_same_tokens(zoo, tmp_path):
-    options = ("--rounds", 2, "--max-tokens", 40, "--transformers", "float32")
-    models = ("--model", zoo.target, "--draft-model", zoo.draft)
-    path = write(tmp_path, "\n".join(LINES))
-    result = draftwire("bench", path, *models, *options, env=os.environ | {"COLUMNS": "120"})
+def test_the_figures_of_requests_that_ran_at_once():
+    profile = Profile(draft_seconds=1, forward_seconds=4, early_steps=1, accepted_by_depth=(2, 1))
+    usage = Usage(steps=3, drafted_steps=2, accepted_tokens=3)
+    wave = [
+        answer((1, 1), (2, 3), (4, 2), usage=usage, profile=profile),
+        answer((3, 1), (4, 1), (5, 1), usage=Usage(steps=3, drafted_steps=2), profile=Profile()),
+    ]
+    figures = summarise("a", [[wave]], [[wave]], ["x", "y"])
+    assert (figures.concurrency, figures.decode_rate, figures.overall_rate) == (2, 4 / 2, 9 / 5)
+    assert (figures.first_token_ms, figures.gap_p50_ms) == (2000, 1000)
+    assert figures.gap_p99_ms == pytest.approx(1940)
+    assert figures.acceptance_by_group == {"x": 2.5, "y": 1}
+    assert (figures.acceptance_by_position, figures.hit_rate) == ([0.5, 0.25], 0.25)
+    assert figures.step_ms == {"draft": 250, "wire": 0, "forward": 1000, "verify": 0}
+
+
+async def test_bench_runs_every_system_on_the_same_tokens(zoo, tmp_path):
+    options = ("--rounds", 2, "--max-tokens", 40, "--transformers", "float32", "--fixed-budget")
+    options += ("--model", zoo.target, "--draft-model", zoo.draft, "--max-depth", 3)
+    options += ("--concurrency", 1, "--concurrency", 2, "--min-score", 0)
+    options += ("--json-file", saved := tmp_path / "a.json", "--chart", drawn := tmp_path / "a.svg")
+    path, name = write(tmp_path, "\n".join(LINES)), "<b>[red]&"
+    async with running_verifier(zoo.target) as ports:
+        options += ("--server", f"{name}=http://{ports['--http-port']}/v1/")
+        result = await asyncio.to_thread(draftwire, "bench", path, *options)
     assert result.returncode == 0, result.stderr
-    assert re.search(r"draftwire +[\d.]+ .* [12]\.\d\d +-", result.stdout)
-    for system in ("draftwire plain", "float32 plain", "float32 assisted"):
-        assert re.search(rf"{system} .*x .* 6/6", result.stdout), result.stdout
+    assert re.search(rf"{re.escape(name)} .*x .* 6/6", result.stdout), result.stdout
     assert re.search(r"memory.*: [\d.]+ GB \(verifier [\d.]+, drafter [\d.]+\)", result.stdout)
+
+    results = json.loads(saved.read_text())["results"]
+    batched = ["Draftwire", "Draftwire, plain", name]
+    names = [*batched, "transformers float32 plain", "transformers float32 assisted", *batched]
+    assert [each["system"] for each in results] == names
+    assert [each["same_answers"] for each in results] == [6] * 5 + [8] * 3
+    assert results[0]["acceptance_by_group"].keys() == {"", "mt_bench"}
+    assert min(results[0]["step_ms"].values()) > 0 == results[1]["step_ms"]["draft"]
+    texts = [each.text for each in ElementTree.parse(drawn).getroot()]
+    assert [each for each in texts if each in names] == names
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--json-file prompts.jsonl", "would be overwritten"),
+        ("--chart nowhere/a.svg", "cannot write"),
+        ("--server localhost:1", "--server must be"),
+    ],
+)
+def test_a_run_whose_end_would_fail_does_not_start(tmp_path, options, cause):
+    path = write(tmp_path, LINES[0])
+    assert cause in draftwire("bench", path, *options.split(), cwd=tmp_path).stderr
+    assert path.read_text() == LINES[0]
+
+
+def test_a_peer_that_fails_costs_only_its_own_figures(capsys):
+    def steady(request):
+        return answer((1, 1), (2, 1))
+
+    def failing(request):
+        if request.max_tokens is None:
+            raise DraftwireError("out of memory")
+        return steady(request)
+
+    figures = measure({"a": steady, "b": failing, "c": steady}, [("", Request([1]))], rounds=2)
+    assert [(each.system, each.answers) for each in figures] == [("a", 2), ("c", 2)]
+    assert capsys.readouterr().err.count("b is left out: out of memory") == 1
+
+
+def events(*payloads):
+    return "".join(f"data: {json.dumps(each)}\r\n\r\n" for each in payloads) + "data: [DONE]\n\n"
+
+
+async def ask_a_peer(status, text):
+    async def reply(request):
+        if request.method == "GET":
+            return web.json_response({"data": [{"id": "m"}]})
+        return web.Response(status=status, text=text)
+
+    async with RawTestServer(reply) as server:
+        url = str(server.make_url("/v1"))
+        return await asyncio.to_thread(lambda: OpenAiPeer(url)(Request([1])))
+
+
+@pytest.mark.parametrize("total", [2, 3, 7])
+async def test_a_peers_tokens_are_counted_by_its_usage_however_it_groups_them(total):
+    choices = [{"text": "a"}, {"text": ""}, {"text": "b"}, {"text": None, "finish_reason": "stop"}]
+    last = {"choices": [], "usage": {"completion_tokens": total}}
+    result = await ask_a_peer(200, events(*({"choices": [each]} for each in choices), last))
+    assert (result.output, result.watch.timing().decode_tokens) == ("ab", total - 1)
+
+
+@pytest.mark.parametrize(
+    ("status", "text", "cause"),
+    [
+        (400, "too long", "answered 400: too long"),
+        (200, events({"error": "no memory"}), "failed: no memory"),
+        (200, events({"choices": [{"text": "a"}]}), "sent no usage"),
+        (200, "data: <html>", "does not speak"),
+        (200, "data:\n\ndata: []", "does not speak"),
+    ],
+)
+async def test_a_peers_failure_is_named(status, text, cause):
+    with pytest.raises(DraftwireError, match=cause):
+        await ask_a_peer(status, text)
 
 
 def test_a_prompt_that_is_too_long_is_named_before_anything_runs(zoo, tmp_path):

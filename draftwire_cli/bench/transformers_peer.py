@@ -57,7 +57,7 @@ class TransformersPeer:
                 streamer=streamer,
                 **options,
             )
-        return Answer(tokens, streamer.stopwatch.timing())
+        return Answer(tokens, streamer.stopwatch)
 
     def _generate(
         self, prompt: tuple[object, ...], cache: DynamicCache, **options: Any

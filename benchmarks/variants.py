@@ -1,0 +1,146 @@
+"""`python -m benchmarks.variants WHAT FILE`: times configurations of Draftwire side by side."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from enum import StrEnum
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any
+
+import typer
+
+from benchmarks.slow_link import launch_apart
+from drafter_svc.settings import Method
+from draftwire import Client, Request, Sampling
+from draftwire_cli.bench.prompts import pick, read_prompts
+from draftwire_cli.bench.report import show
+from draftwire_cli.bench.running import cases_of, measure
+from draftwire_cli.bench.systems import System, draftwire_system
+from draftwire_cli.options import PairOptions, ungrouped
+from draftwire_cli.terminal import launch_with_progress
+from verifier_svc.settings import Overlap
+
+ROUND_TRIP = 0.05  # seconds
+
+
+class What(StrEnum):
+    OVERLAP = "overlap"
+    RULES = "rules"
+    USELESS = "useless"
+    PARTS = "parts"
+    METHODS = "methods"
+
+
+class Variants:
+    """Each of What is a method, which starts its services and gives its systems."""
+
+    def __init__(self, pair: PairOptions, stack: ExitStack) -> None:
+        self._pair, self._stack = pair, stack
+
+    def overlap(self) -> dict[str, System]:
+        def client(overlap: Overlap) -> Client:
+            launching = launch_apart(replace(self._pair, overlap=overlap), ROUND_TRIP)
+            return self._stack.enter_context(Client(self._stack.enter_context(launching).address))
+
+        clients = {"overlap by default": client(Overlap.AUTO), "overlap off": client(Overlap.OFF)}
+        return _with_plain(clients)
+
+    def rules(self) -> dict[str, System]:
+        fixed: dict[str, Any] = {
+            "fixed_budget": True,
+            "lookup": False,
+            "max_depth": 3,
+            "min_score": 0,
+        }
+        clients = {
+            "chain": self._client(**fixed, max_children=1),
+            "tree": self._client(**fixed, max_children=2, max_nodes=5),
+        }
+        return {
+            f"{shape}, {rule}": _seeded(draftwire_system(client), seed)
+            for shape, client in clients.items()
+            for rule, seed in (("rejection", None), ("shared noise", 0))
+        } | {"plain": draftwire_system(clients["chain"], plain=True)}
+
+    def useless(self) -> dict[str, System]:
+        folder = self._stack.enter_context(TemporaryDirectory())
+        _save_scrambled(self._pair.drafter().model.name, folder)
+        useless = self._client(replace(self._pair, draft_model=folder), lookup=False)
+        return _with_plain({"default": self._client(), "useless draft": useless})
+
+    def parts(self) -> dict[str, System]:
+        return _with_plain(
+            {
+                "default": self._client(),
+                "in process": self._client(replace(self._pair, in_process=True)),
+                "16-bit draft": self._client(int8_draft=False),
+            }
+        )
+
+    def methods(self) -> dict[str, System]:
+        no_draft = replace(self._pair, draft_model=None)
+        return _with_plain(
+            {
+                "draft and lookup": self._client(),
+                "draft alone": self._client(lookup=False),
+                "suffix": self._client(no_draft, method=Method.SUFFIX),
+                "ngram": self._client(no_draft, method=Method.NGRAM),
+            }
+        )
+
+    def _client(self, pair: PairOptions | None = None, **drafting: Any) -> Client:
+        pair = replace(pair or self._pair, drafting=replace(self._pair.drafting, **drafting))
+        services = self._stack.enter_context(launch_with_progress(pair))
+        return self._stack.enter_context(Client(services.address))
+
+
+def _with_plain(clients: dict[str, Client]) -> dict[str, System]:
+    systems = {name: draftwire_system(client) for name, client in clients.items()}
+    return systems | {"plain": draftwire_system(next(iter(clients.values())), plain=True)}
+
+
+def _seeded(system: System, seed: int | None) -> System:
+    return lambda request: system(replace(request, sampling=replace(request.sampling, seed=seed)))
+
+
+def _save_scrambled(name: str, folder: str) -> None:
+    """The draft with its vocabulary shuffled: as costly as ever, and right only by chance."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    factory: Any = AutoModelForCausalLM
+    model = factory.from_pretrained(name, dtype="auto")
+    table = model.get_output_embeddings().weight.data
+    table.copy_(table[torch.randperm(len(table), generator=torch.manual_seed(0))])
+    model.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+
+
+def main(
+    what: What,
+    file: Path,
+    *,
+    per_group: int | None = None,
+    group: list[str] | None = None,
+    rounds: Annotated[int, typer.Option(min=1)] = 3,
+    concurrency: Annotated[list[int] | None, typer.Option(min=1)] = None,
+    max_tokens: int = 96,
+    temperature: float = 0.0,
+    pair: PairOptions,
+) -> None:
+    if what == What.RULES and not temperature:
+        raise typer.BadParameter("greedy requests all take one rule: give --temperature")
+    pair = replace(pair, target=replace(pair.target, prefix_cache=False))
+    template = Request("", max_tokens=max_tokens, sampling=Sampling(temperature=temperature))
+    prompts = pick(read_prompts(file, raw=False), per_group, group or ())
+    cases = list(cases_of(prompts, file, pair.target.settings(pair.model), template))
+    with ExitStack() as stack:
+        systems: Callable[[], dict[str, System]] = getattr(Variants(pair, stack), what)
+        started = systems()
+        for count in concurrency or [1]:
+            show(measure(started, cases, rounds=rounds, concurrency=count))
+
+
+if __name__ == "__main__":
+    typer.run(ungrouped(main))
