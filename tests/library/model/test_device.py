@@ -36,7 +36,7 @@ def pretend(monkeypatch, *, build="13.0", count=1, capability=(9, 0)):
 def test_auto_takes_a_gpu_that_is_new_enough(monkeypatch, machine, on_gpu):
     pretend(monkeypatch, **machine)
     monkeypatch.setattr(hardware, "Gpu", HostGpu)
-    assert isinstance(open_device("auto"), CudaDevice) == on_gpu
+    assert isinstance(open_device(ModelSettings("", device="auto")), CudaDevice) == on_gpu
 
 
 @pytest.mark.parametrize(
