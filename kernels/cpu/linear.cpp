@@ -17,7 +17,8 @@ namespace {
 constexpr int kPanel = 2 * kLanes;
 constexpr int kTileRows = kRegisters == 32 ? 12 : 6;  // two accumulators a row
 constexpr int kBlockRows = 16 * kTileRows;            // the rows that share one read of the weights
-constexpr int kPrefetchBytes = 2048;                  // in flight over all of a tile's panels
+// In flight over all of a tile's panels. Wide vectors use them up faster.
+constexpr int kPrefetchBytes = kLanes == 16 ? 8192 : 2048;
 
 // The weights of one input in one panel. Outputs j and j + kLanes share a 32-bit word, so that
 // a shift and a mask widen them.
