@@ -1,5 +1,6 @@
 """Drafts the next tree for the likeliest verdicts, while the verifier still checks the last."""
 
+import time
 from collections.abc import Iterator
 from heapq import nlargest
 
@@ -18,11 +19,13 @@ class Ahead:
         self._assumed: list[Path] = []
         self.trees: dict[Path, Tree] = {}
         self.done = False
+        self.start = self.end = time.perf_counter()
         self._work = self._run(sequence, growth)
 
     def advance(self) -> None:
         """Does one pass at most, so that a verdict that was not foreseen waits little."""
         self.done = next(self._work, True) or False
+        self.end = time.perf_counter()
 
     def tree_for(self, verdict: Path) -> Tree | None:
         """Finishes the trees if one is for this verdict. To drop it would favour quick trees."""

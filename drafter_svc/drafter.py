@@ -10,6 +10,7 @@ from drafter_svc.automaton import Automaton
 from drafter_svc.builder import Guesses
 from drafter_svc.calibration import Calibration
 from drafter_svc.growth import Growth
+from drafter_svc.work import Work
 from draftwire.rules import Rules
 from draftwire.shaping import Path, Shaper
 from draftwire.speculation import FeatureNeeds, Prices, Welcome
@@ -38,6 +39,8 @@ class Sequence:
     guessed: dict[Path, Guesses] = field(default_factory=dict)  # for the nodes expanded so far
     ready: bool = False
     catching_up: float = 0.0  # its share of the seconds
+    traceparent: str = ""  # of its request
+    work: Work | None = None  # what made `tree`, or until it is ready, the catching up so far
 
     @property
     def most_nodes(self) -> int:

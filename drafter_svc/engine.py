@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from drafter_svc.ahead import Ahead
 from drafter_svc.calibration import Calibration
 from drafter_svc.drafter import Drafter, Sequence
+from drafter_svc.work import Observer, Work
 from draftwire.guide import Guide
 from draftwire.shaping import Shaper
 from draftwire.speculation import (
@@ -49,9 +51,11 @@ class Session:
         send: Callable[[list[DrafterEvent]], object],
         random: np.random.Generator,
         compile_guide: Compile | None = None,
+        observer: Observer | None = None,
     ) -> None:
         self._drafter, self._target, self._send, self._random = drafter, target, send, random
-        self._compile = compile_guide
+        self._compile, self._observer = compile_guide, observer or Observer()
+        self._to_trace: list[tuple[Work, str]] = []  # once the trees that are due have gone
         self.sequences: dict[int, Sequence] = {}
         self.compiling: dict[int, Future[GrammarState]] = {}  # no work is done on these yet
         self._calibration = Calibration()
@@ -62,7 +66,7 @@ class Session:
             # An event may cross our decline of its sequence.
             known = self.sequences.get(event.sequence_id)
             match event:
-                case Open(sequence_id, tokens, prompt_length, rules, cache_salt):
+                case Open(sequence_id, tokens, prompt_length, rules, cache_salt, traceparent):
                     [random] = self._random.spawn(1)
                     self.sequences[sequence_id] = Sequence(
                         list(tokens),
@@ -72,13 +76,15 @@ class Session:
                         random,
                         self._target,
                         self._calibration,
+                        traceparent=traceparent,
                     )
                     self._open(sequence_id)
                 case Features(_, start, data) if known:
                     self._drafter.take_features(known, start, data)
                 case Verdict() if known:
                     self._follow(known, event)
-                case Close(sequence_id) if known:
+                case Close(sequence_id, traceparent) if known:
+                    self._trace(known, traceparent)
                     self._drafter.close(self.sequences.pop(sequence_id))
                     self.compiling.pop(sequence_id, None)
                     self._ahead.pop(sequence_id, None)
@@ -88,6 +94,12 @@ class Session:
 
     def work(self) -> bool:
         """Does one piece of work, if there is any. Trees come first, as they are awaited."""
+        worked = self._work()
+        while self._to_trace:
+            self._observer.trace(*self._to_trace.pop())
+        return worked
+
+    def _work(self) -> bool:
         self._take_grammars()
         opened = {id_: each for id_, each in self.sequences.items() if id_ not in self.compiling}
         due = {id_: each for id_, each in opened.items() if each.due}
@@ -103,23 +115,37 @@ class Session:
         self.receive(map(Close, declined))
         ids = {each: id_ for id_, each in chosen.items() if id_ in self.sequences}
 
-        events: list[DrafterEvent] = [*map(Decline, declined)]
-        if due:
-            trees = self._drafter.draft(list(ids))
-            seconds = time.perf_counter() - start
-            for sequence, tree in zip(ids, trees, strict=True):
-                sequence.due, sequence.tree, sequence.ready = False, tree, True
-                events.append(Draft(ids[sequence], sequence.step, tree, seconds=seconds))
-        else:
-            caught_up = self._drafter.catch_up(list(ids))
-            for sequence in ids:
-                sequence.catching_up += (time.perf_counter() - start) / len(ids)
-            for sequence in caught_up:
-                sequence.ready = True
-                events.append(Ready(ids[sequence], sequence.catching_up))
-        if events:
+        work, events = self._draft(ids, start) if due else self._catch_up(ids, start)
+        if events := [*map(Decline, declined), *events]:
             self._send(events)
+        self._observer.worked(work)
         return True
+
+    def _draft(self, ids: dict[Sequence, int], start: float) -> tuple[Work, list[DrafterEvent]]:
+        trees = self._drafter.draft(list(ids))
+        work = Work("draft", start, time.perf_counter(), len(ids))
+        for sequence, tree in zip(ids, trees, strict=True):
+            sequence.due, sequence.tree, sequence.ready, sequence.work = False, tree, True, work
+        seconds = work.end - start
+        return work, [Draft(ids[each], each.step, each.tree, seconds=seconds) for each in ids]
+
+    def _catch_up(self, ids: dict[Sequence, int], start: float) -> tuple[Work, list[DrafterEvent]]:
+        caught_up = self._drafter.catch_up(list(ids))
+        work = Work("prefill", start, time.perf_counter(), len(ids))
+        for sequence in ids:
+            sequence.catching_up += (work.end - start) / len(ids)
+            sequence.work = replace(sequence.work or work, end=work.end)
+        for sequence in caught_up:
+            sequence.ready = True
+            self._trace(sequence, "")
+        return work, [Ready(ids[each], each.catching_up) for each in caught_up]
+
+    def _trace(self, sequence: Sequence, step_traceparent: str) -> None:
+        """Hands its last work over, if the verifier keeps the span that this served."""
+        work, sequence.work = sequence.work, None
+        parent = sequence.traceparent if work and work.phase == "prefill" else step_traceparent
+        if work and parent:
+            self._to_trace.append((work, parent))
 
     def _work_ahead(self, id_: int, sequence: Sequence) -> bool:
         if sequence.early_trees and id_ not in self._ahead:
@@ -132,6 +158,7 @@ class Session:
         if ahead.trees:
             trees = ahead.trees.items()
             self._send([Draft(id_, sequence.step + 1, tree, assumed) for assumed, tree in trees])
+            self._observer.worked(Work("ahead", ahead.start, ahead.end))
         return True
 
     def _follow(self, sequence: Sequence, verdict: Verdict) -> None:
@@ -142,6 +169,10 @@ class Session:
             if early is not None and not was_sent:
                 seconds = time.perf_counter() - start
                 self._send([Draft(verdict.sequence_id, verdict.step, early, committed, seconds)])
+        if sequence.ready:
+            self._trace(sequence, verdict.traceparent)
+        if ahead and early is not None:
+            sequence.work = Work("ahead", ahead.start, ahead.end)
         self._learn(sequence, verdict.path, committed)
         self._drafter.rollback(sequence, verdict.path)
 
@@ -186,6 +217,15 @@ class Engine:
     def __init__(self, drafter: Drafter, hello: Hello, compile_guide: Compile | None) -> None:
         self.drafter, self.hello, self.compile_guide = drafter, hello, compile_guide
         self.session: Session | None = None
+        self.observer = Observer()
+
+    def new_session(
+        self,
+        target: Welcome,
+        send: Callable[[list[DrafterEvent]], object],
+        random: np.random.Generator,
+    ) -> Session:
+        return Session(self.drafter, target, send, random, self.compile_guide, self.observer)
 
     def switch_to(self, session: Session | None) -> None:
         if self.session:

@@ -8,7 +8,7 @@ from typing import NoReturn
 import grpc
 import numpy as np
 
-from drafter_svc.engine import Engine, Session
+from drafter_svc.engine import Engine
 from draftwire.client import CHANNEL_OPTIONS
 from draftwire.errors import StartupError
 from draftwire.service import ModelThread, Report, Status, sender_to
@@ -70,9 +70,8 @@ class VerifierLink:
                     self._thread.call(session.receive, wire.decode_verifier_events(message))
                     continue
                 welcome = wire.decode_welcome(message)
-                engine, send = self._engine, sender_to(outbox)
-                session = Session(engine.drafter, welcome, send, self._random, engine.compile_guide)
-                self._thread.call(engine.switch_to, session)
+                session = self._engine.new_session(welcome, sender_to(outbox), self._random)
+                self._thread.call(self._engine.switch_to, session)
                 self._backoff = FIRST_BACKOFF
                 log.info("drafting for %s", welcome.model)
                 report(Status("ready", ready=True))

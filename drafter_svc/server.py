@@ -1,7 +1,10 @@
 """Starts the drafter: its health port, its method, and then its link to the verifier."""
 
+import asyncio
 import logging
+from contextlib import AsyncExitStack
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,6 +16,9 @@ from draftwire.grammar.compiler import GrammarCompiler
 from draftwire.service import Listener, ModelThread, Report, Status, first_to_end
 from draftwire.speculation import Hello
 
+if TYPE_CHECKING:
+    from draftwire.telemetry.providers import Telemetry
+
 log = logging.getLogger(__name__)
 
 
@@ -20,17 +26,31 @@ async def serve(
     settings: DrafterSettings, report: Report, random: np.random.Generator | None = None
 ) -> None:
     """Drafts until cancelled. `random` makes the draws for unseeded requests."""
-    listener, thread = Listener(), ModelThread()
-    async with listener.listening(settings.host, settings.port, "--port") as address:
-        report(Status("starting", addresses={"--port": address}))
-        log.info("loading %s; health is on %s", settings.name, address)
-        engine = await thread.load(partial(load_engine, settings, report))
+    from draftwire.telemetry.providers import Telemetry  # slow to import, for a client
+
+    listener, thread, loaded = Listener(), ModelThread(), asyncio.Event()
+    async with AsyncExitStack() as stack:
+        telemetry = await stack.enter_async_context(Telemetry("drafter"))
+        ports = {"--port": listener.listening(settings.host, settings.port, "--port")}
+        if settings.http_port is not None:
+            from drafter_svc.http import application
+            from draftwire.http import serving
+
+            app = application(loaded.is_set)
+            ports["--http-port"] = serving(app, telemetry, settings.host, settings.http_port)
+        addresses = {name: await stack.enter_async_context(each) for name, each in ports.items()}
+        report(Status("starting", addresses=addresses))
+        log.info("loading %s; health is on %s", settings.name, " and ".join(addresses.values()))
+        engine = await thread.load(partial(load_engine, settings, report, telemetry))
         await listener.set_serving()
+        loaded.set()
         link = VerifierLink(settings.verifier, engine, thread, np.random.default_rng(random))
         await first_to_end(thread.run(engine.turn), link.run(report))
 
 
-def load_engine(settings: DrafterSettings, report: Report) -> Engine:
+def load_engine(settings: DrafterSettings, report: Report, telemetry: "Telemetry") -> Engine:
+    from drafter_svc.telemetry import TelemetryObserver
+
     drafter = load_drafter(settings, lambda text: report(Status(text)))
     hello = Hello(
         drafter.tokenizer_fingerprint,
@@ -41,6 +61,8 @@ def load_engine(settings: DrafterSettings, report: Report) -> Engine:
         fixed_budget=settings.limits.fixed_budget,
         hardware=drafter.hardware,
     )
-    if drafter.tokenizer is None:
-        return Engine(drafter, hello, None)
-    return Engine(drafter, hello, GrammarCompiler(drafter.tokenizer, trusted=True).compile)
+    tokenizer = drafter.tokenizer
+    compile_guide = None if tokenizer is None else GrammarCompiler(tokenizer, trusted=True).compile
+    engine = Engine(drafter, hello, compile_guide)
+    engine.observer = TelemetryObserver(telemetry, engine)
+    return engine

@@ -75,9 +75,11 @@ class DrafterSettings:
     limits: TreeLimits = field(default_factory=TreeLimits)
     host: str = "127.0.0.1"
     port: int = 0
+    http_port: int | None = None
 
     def __post_init__(self) -> None:
         require_range("--port", self.port, 0, 65535)
+        require_range("--http-port", self.http_port, 0, 65535)
         host, _, port = self.verifier.rpartition(":")
         if not (host and port.isdecimal() and 0 < int(port) <= 65535):
             raise StartupError(f"--verifier must be HOST:PORT, not {self.verifier!r}")

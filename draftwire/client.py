@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Self
 
 import grpc
+from opentelemetry import propagate
 
 from draftwire.errors import RequestError, require
 from draftwire.generation import Chunk, Completion, ModelInfo, Request
@@ -26,7 +27,7 @@ class Client:
 
     def stream(self, request: Request, *, timeout: float | None = None) -> Generator[Chunk]:
         """Yields the answer as it is made. Closing the generator cancels the request."""
-        call = self._stub.Generate(encode_request(request), timeout=timeout)
+        call = self._stub.Generate(encode_request(request), timeout=timeout, metadata=_trace())
         try:
             with _failures():
                 yield from map(decode_chunk, call)
@@ -70,7 +71,7 @@ class AsyncClient:
         timeout: float | None = None,  # noqa: ASYNC109 - a gRPC deadline, which the server sees
     ) -> AsyncGenerator[Chunk]:
         """Yields the answer as it is made. Closing the generator cancels the request."""
-        call = self._stub.Generate(encode_request(request), timeout=timeout)
+        call = self._stub.Generate(encode_request(request), timeout=timeout, metadata=_trace())
         try:
             with _failures():
                 async for message in call:
@@ -112,6 +113,13 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def _trace() -> tuple[tuple[str, str], ...]:
+    """The headers by which the verifier continues the caller's current span, if there is one."""
+    headers: dict[str, str] = {}
+    propagate.inject(headers)
+    return tuple((name.lower(), value) for name, value in headers.items())
 
 
 def _one_sample(request: Request) -> Request:

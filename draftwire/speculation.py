@@ -49,6 +49,7 @@ class Open:
     prompt_length: int
     rules: Rules
     cache_salt: str
+    traceparent: str = ""
 
 
 @dataclass(frozen=True)
@@ -75,11 +76,13 @@ class Verdict:
     node_budget: int
     prices: Prices | None = None
     early_trees: int = 0
+    traceparent: str = ""
 
 
 @dataclass(frozen=True)
 class Close:
     sequence_id: int
+    traceparent: str = ""
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,13 @@
 
 import json as json_format
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from typing import Annotated
 
 import grpc
+from opentelemetry.trace import SpanKind, format_trace_id
 from typer import Argument, Option, style
 
 from draftwire import Chunk, Client, Completion, Message, RequestError
@@ -36,6 +38,7 @@ def generate(
     chunks: list[Chunk] = []
     with ExitStack() as stack:
         address = address or stack.enter_context(launch_with_progress(pair)).address
+        stack.enter_context(_traced())
         client, stopwatch = stack.enter_context(Client(address)), Stopwatch()
         try:
             for chunk in client.stream(request):
@@ -56,6 +59,21 @@ def generate(
             del fields["logprobs"], fields["profile"]
             print(json_format.dumps(fields), flush=True)
         console.print(_summary(completion, stopwatch.timing()), style="dim")
+
+
+@contextmanager
+def _traced() -> Iterator[None]:
+    from draftwire.telemetry.providers import Telemetry  # slow to import, for other commands
+
+    with closing(Telemetry("client")) as telemetry:
+        if not telemetry.exports_traces:  # a span that is not sampled would silence the verifier's
+            yield
+            return
+        with telemetry.tracer.start_as_current_span(
+            "generate", kind=SpanKind.CLIENT, record_exception=False, set_status_on_exception=False
+        ) as span:
+            console.print(f"trace {format_trace_id(span.get_span_context().trace_id)}", style="dim")
+            yield
 
 
 def _show(text: str, *, green: bool) -> None:

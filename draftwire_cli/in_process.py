@@ -6,16 +6,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from drafter_svc.engine import Session
 from drafter_svc.server import load_engine
 from drafter_svc.settings import DrafterSettings
 from draftwire.errors import StartupError
 from draftwire.service import Report, Turn
 from draftwire.speculation import VerifierEvent
+from verifier_svc import server
 from verifier_svc.link import Dismissal, Link, mismatch, welcome_of
 from verifier_svc.settings import VerifierSettings
 
 if TYPE_CHECKING:
+    from draftwire.telemetry.providers import Telemetry
     from verifier_svc.engine import Engine
 
 
@@ -29,9 +30,17 @@ class InProcess:
         return self.verifier.name
 
 
-def joined(settings: DrafterSettings, report: Report, verifier: "Engine") -> Turn:
+async def serve(settings: InProcess, report: Report) -> None:
+    from draftwire.telemetry.providers import Telemetry  # slow to import, for a client
+
+    async with Telemetry("drafter") as telemetry:
+        turn_of = partial(_joined, settings.drafter, report, telemetry)
+        await server.serve(settings.verifier, report, turn_of=turn_of)
+
+
+def _joined(settings: DrafterSettings, report: Report, telemetry: "Telemetry", verifier: "Engine") -> Turn:
     """Loads and attaches the drafter. Returns the turn that the two then take together."""
-    drafter, pool = load_engine(settings, report), verifier.drafters
+    drafter, pool = load_engine(settings, report, telemetry), verifier.drafters
     if reason := mismatch(drafter.hello, verifier.target):
         raise StartupError(f"the verifier refused this drafter: {reason}")
 
@@ -44,9 +53,7 @@ def joined(settings: DrafterSettings, report: Report, verifier: "Engine") -> Tur
 
     link = Link("in this process", replace(drafter.hello, hardware=()), deliver)  # one thread
     welcome, send = welcome_of(verifier.target), partial(pool.receive, link)
-    session = Session(
-        drafter.drafter, welcome, send, np.random.default_rng(), drafter.compile_guide
-    )
+    session = drafter.new_session(welcome, send, np.random.default_rng())
     drafter.switch_to(session)
     pool.attach(link)
 

@@ -114,10 +114,15 @@ class ListeningOptions:
     draft_port: Annotated[int, Option(help="For drafters, which see every prompt.")] = (
         VerifierSettings.draft_port
     )
-    http_port: Annotated[int, Option(help="For the OpenAI API.")] = VerifierSettings.http_port
+    http_port: Annotated[int, Option(help="For the OpenAI API, /health and /metrics.")] = (
+        VerifierSettings.http_port
+    )
     draft_timeout: Annotated[
         float, Option(help="Seconds to wait for a tree before dropping its drafter.")
     ] = VerifierSettings.draft_timeout
+    max_step_spans: Annotated[
+        int, Option(help="Trace this many steps of a request, and after them only slow ones.")
+    ] = VerifierSettings.max_step_spans
 
     def settings(self, model: ModelSettings, overlap: Overlap) -> VerifierSettings:
         return VerifierSettings(model, **vars(self), overlap=overlap)

@@ -12,9 +12,7 @@ import pickle
 import signal
 import sys
 import threading
-import traceback
 from collections.abc import Callable
-from functools import partial
 from typing import NoReturn
 
 import uvloop
@@ -23,7 +21,9 @@ from drafter_svc import server as drafter
 from drafter_svc.settings import DrafterSettings
 from draftwire.errors import DraftwireError
 from draftwire.service import Report, Status, first_to_end
-from draftwire_cli.in_process import InProcess, joined
+from draftwire.telemetry.logs import start_logging
+from draftwire_cli import in_process
+from draftwire_cli.in_process import InProcess
 from verifier_svc import server as verifier
 from verifier_svc.settings import VerifierSettings
 
@@ -42,9 +42,7 @@ def run_service(
     fail: Callable[[DraftwireError], None],
 ) -> NoReturn:
     """Serves until SIGINT or SIGTERM, and exits."""
-    logging.basicConfig(format=f"%(asctime)s {role_of(settings)} %(levelname)s %(message)s")
-    for package in ("draftwire", "verifier_svc", "drafter_svc"):
-        logging.getLogger(package).setLevel(log_level)
+    start_logging(role_of(settings), log_level)
     code = 1
     try:
         uvloop.run(_serve(settings, report))
@@ -52,7 +50,7 @@ def run_service(
     except DraftwireError as error:
         fail(error)
     except Exception:
-        traceback.print_exc()
+        logging.exception("the %s failed", role_of(settings))
     # A normal exit would wait for the model thread, which may be in the middle of a download.
     os._exit(code)
 
@@ -67,8 +65,7 @@ async def _serve(settings: Settings, report: Report) -> None:
         case DrafterSettings():
             serving = drafter.serve(settings, report)
         case InProcess():
-            turn_of = partial(joined, settings.drafter, report)
-            serving = verifier.serve(settings.verifier, report, turn_of=turn_of)
+            serving = in_process.serve(settings, report)
     await first_to_end(serving, stop.wait())
 
 

@@ -55,11 +55,14 @@ def drafter(
     port: Annotated[int, Option(help="For health checks; 0 picks a free one.")] = (
         DrafterSettings.port
     ),
+    http_port: Annotated[
+        int | None, Option(help="For /health and /metrics. By default there is none.")
+    ] = DrafterSettings.http_port,
 ) -> None:
     """Guess tokens for a verifier."""
     target = ModelSettings(model, target_revision) if model else None
     settings = drafting.settings(draft.settings(draft_model), target)
-    _run(replace(settings, verifier=verifier, host=host, port=port))
+    _run(replace(settings, verifier=verifier, host=host, port=port, http_port=http_port))
 
 
 def _run(settings: Settings) -> NoReturn:

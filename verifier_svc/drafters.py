@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
+from enum import StrEnum
 from typing import TYPE_CHECKING
 
 import grpc
@@ -26,6 +27,18 @@ log = logging.getLogger(__name__)
 EARLY_TREES = 4
 FADING = 0.999  # for each step, so that a slow catch-up is tried again in the end
 LONG_ANSWER = 256  # the most tokens that an answer is expected still to have
+
+
+class Undrafted(StrEnum):
+    """Why a sequence had no tree in a step."""
+
+    PLAIN = "plain"
+    NO_DRAFTER = "no_drafter"
+    CATCHING_UP = "catching_up"
+    NO_GUESS = "no_guess"
+    NO_GAIN = "no_gain"
+    NO_ROOM = "no_room"
+    ENDING = "ending"
 
 
 class DrafterPool:
@@ -94,6 +107,20 @@ class DrafterPool:
 
     def seats(self) -> dict[Sequence, Seat]:
         return {seat.sequence: seat for link in self.links for seat in link.seats.values()}
+
+    def why_undrafted(self, sequence: Sequence, seat: Seat | None) -> Undrafted:
+        if sequence.request.plain:
+            return Undrafted.PLAIN
+        if not self.links:
+            return Undrafted.NO_DRAFTER
+        if seat and seat.answer:
+            return Undrafted.NO_GUESS
+        if seat:
+            return Undrafted.NO_ROOM if seat.offered else Undrafted.CATCHING_UP
+        if sequence.useful_nodes <= 1:
+            return Undrafted.ENDING
+        has_room = any(link.can_take(sequence) for link in self.links)
+        return Undrafted.NO_GAIN if has_room else Undrafted.NO_ROOM
 
     def time_to_wait(self, sequences: Collection[Sequence]) -> float:
         """How long to wait for their trees, or 0 if none is due. Drops overdue drafters.

@@ -1,6 +1,7 @@
 """The verifier's step: schedule, run the target, shape, verify, commit."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from random import Random
 from typing import TYPE_CHECKING
@@ -20,11 +21,11 @@ from draftwire.tree import ROOT
 from verifier_svc.costs import Costs
 from verifier_svc.drafters import DrafterPool
 from verifier_svc.features import FeatureStore
-from verifier_svc.profiling import StepTimer
 from verifier_svc.prompts import require_tokens
 from verifier_svc.scheduler import Batch, Scheduler
 from verifier_svc.sequence import Emit, Sequence
 from verifier_svc.settings import VerifierSettings
+from verifier_svc.steps import Step
 from verifier_svc.text import StopFinder, TextStream
 
 if TYPE_CHECKING:
@@ -42,7 +43,8 @@ class Engine:
         self._features = FeatureStore(target.pool.size, target.blueprint.width)
         self._costs = Costs()
         self.drafters = DrafterPool(target, self._features, self._costs, settings)
-        self._idle_since = self._verified_at = 0.0
+        self.on_step: Callable[[Step], object] = lambda _: None
+        self._last = Step()
 
     def new_sequence(
         self,
@@ -79,30 +81,35 @@ class Engine:
         group = self.scheduler.next_group(load.groups)
         if wait := self.drafters.time_to_wait(set(group)):
             return wait
-        start = time.perf_counter()
         batch = self.scheduler.next_batch(group)
-        timer = StepTimer(batch, self.drafters, self.target.device, self._verified_at)
-        self.step(batch, timer)
-        end = time.perf_counter()
-        self._costs.record(batch.rows, len(batch.spans), batch.context, end - start)
-        self.drafters.record(load, rows=batch.rows, wait=start - self._idle_since)
-        self._idle_since, self._verified_at = end, timer.verified_at
+        step = self._last.next(batch, self.drafters)
+        self._run(step)
+        self._costs.record(batch.rows, len(batch.spans), batch.context, step.end - step.start)
+        self.drafters.record(load, rows=batch.rows, wait=step.start - step.idle_since)
+        self.on_step(step)
+        for part in step.parts:
+            if part.sequence.on_step:
+                part.sequence.on_step(step, part)
+        self._last = Step(verified=step.verified, end=step.end)  # it holds no ended sequence
         return 0
 
-    def step(self, batch: Batch, timer: StepTimer) -> None:
+    def _run(self, step: Step) -> None:
+        batch, device = step.batch, self.target.device
         self.target.tap(self._features.layers)
-        logits = self.target.forward(batch.spans)  # [roots and nodes, vocab]
-        timer.forwarded()
+        with device.timing() as forward_end:
+            logits = self.target.forward(batch.spans)  # [roots and nodes, vocab]
         shaped = edited(logits, _edits(batch, logits.shape[1]))
         trees, draws = [each.tree for each in batch.decoding], [*map(_draw, batch.decoding)]
-        outcomes = self.target.device.sampler.verify(shaped, trees, draws)
-        timer.verified()
+        outcomes = device.sampler.verify(shaped, trees, draws)
+        step.forwarded, step.verified = forward_end(), time.perf_counter()
+        step.add_to_profiles(self._last)
         results = zip(batch.decoding, outcomes, batch.roots, strict=True)
         moves = [self._commit(*each, logits) for each in results]
         self.target.move(moves)
         if self._features.layers:
             self._features.write(batch.spans, self.target.features())
             self._features.move(moves)
+        step.end = time.perf_counter()
 
     def _rules(self, request: Request, sample_index: int) -> Rules:
         require_tokens("stop_token_ids", request.stop_token_ids, self.target.vocab_size)

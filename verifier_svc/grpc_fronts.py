@@ -23,25 +23,29 @@ from draftwire.v1.speculation_pb2_grpc import SpeculationServiceServicer
 from draftwire.wire import speculation as wire
 from draftwire.wire.generation import decode_request, encode_chunk, encode_model_info
 from verifier_svc.link import Dismissal, Link, mismatch, welcome_of
+from verifier_svc.telemetry.calls import ID_HEADER, Calls
 from verifier_svc.verifier import Verifier, require_loaded
 
 log = logging.getLogger(__name__)
 
 
 class GenerationFront(GenerationServiceServicer):
-    def __init__(self, loaded: asyncio.Future[Verifier]) -> None:
-        self._loaded = loaded
+    def __init__(self, loaded: asyncio.Future[Verifier], calls: Calls) -> None:
+        self._loaded, self._calls = loaded, calls
 
     async def Generate(
         self,
         request: GenerateRequest,
         context: grpc.aio.ServicerContext[GenerateRequest, GenerateResponse],
     ) -> AsyncIterator[GenerateResponse]:
+        headers = dict(context.invocation_metadata() or ())
         try:
-            verifier = require_loaded(self._loaded)
-            async with aclosing(verifier.generate(decode_request(request))) as chunks:
-                async for chunk in chunks:
-                    yield encode_chunk(chunk)
+            with self._calls.answering(headers, chat=request.HasField("messages")) as call:
+                context.set_trailing_metadata([(ID_HEADER, call.id)])
+                verifier = require_loaded(self._loaded)
+                async with aclosing(verifier.generate(call, decode_request(request))) as chunks:
+                    async for chunk in chunks:
+                        yield encode_chunk(chunk)
         except RequestError as error:
             await context.abort(error.code, str(error))
 

@@ -60,7 +60,8 @@ class Seat:
     step: int
     features_end: int = 0  # the position after the last one sent
     ready: bool = False
-    budget: int = 0  # this and the next two are the last verdict's
+    offered: bool = False  # this and the next three are of the last verdict
+    budget: int = 0
     early_trees: int = 0
     asked_at: float = 0.0
     assumable: Path = ()  # what it committed, if an early tree may answer it
@@ -71,6 +72,12 @@ class Seat:
     @property
     def is_due(self) -> bool:
         return self.budget > 0 and self.answer is None
+
+    @property
+    def traceparent(self) -> str:
+        """Of the step that used its answer, once that has run."""
+        has_run = self.answer and self.sequence.usage.steps != self.step
+        return self.sequence.step_traceparent if has_run else ""
 
     def take(self, draft: Draft, now: float) -> None:
         self.answer, self.sequence.tree = draft, draft.tree
@@ -99,15 +106,21 @@ class Link:
     def open(self, sequence: Sequence) -> Open:
         sequence_id, self.opened = self.opened, self.opened + 1
         self.seats[sequence_id] = Seat(sequence, len(sequence.tokens), sequence.usage.steps)
-        tokens, salt = tuple(sequence.tokens), sequence.request.cache_salt
-        return Open(sequence_id, tokens, sequence.usage.prompt_tokens, sequence.rules, salt)
+        return Open(
+            sequence_id,
+            tuple(sequence.tokens),
+            sequence.usage.prompt_tokens,
+            sequence.rules,
+            sequence.request.cache_salt,
+            sequence.traceparent,
+        )
 
     def closes(self, *, resting: bool) -> Iterator[Close]:
         for sequence_id, seat in list(self.seats.items()):
             sequence = seat.sequence
             if sequence.ended or self._reach(sequence) < 1 or (resting and not seat.is_due):
                 del self.seats[sequence_id]
-                yield Close(sequence_id)
+                yield Close(sequence_id, seat.traceparent)
 
     def verdicts(self, terms: Terms) -> Iterator[Verdict]:
         now = time.monotonic()
@@ -115,7 +128,8 @@ class Link:
             sequence = seat.sequence
             if sequence.usage.steps == seat.step:
                 continue
-            path = sequence.last_path if seat.answer else ()
+            path, traceparent = sequence.last_path if seat.answer else (), seat.traceparent
+            seat.offered = seat.ready
             committed = tuple(sequence.tokens[seat.length :])
             budget, prices = self._offer(sequence, terms) if seat.ready else (0, None)
             seat.assumable = committed if budget >= seat.budget > 0 else ()
@@ -126,7 +140,9 @@ class Link:
                 seat.take(early, now)
             seat.early.clear()
             tokens = committed[len(path) :]
-            yield Verdict(sequence_id, seat.step, path, tokens, budget, prices, seat.early_trees)
+            yield Verdict(
+                sequence_id, seat.step, path, tokens, budget, prices, seat.early_trees, traceparent
+            )
 
     def receive(self, event: DrafterEvent, *, vocab_size: int, now: float) -> None:
         if event.sequence_id >= self.opened:

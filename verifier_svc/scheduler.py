@@ -1,7 +1,8 @@
 """Continuous batching: which sequences run in each pass, and which rows of them."""
 
+import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from statistics import fmean
 
@@ -10,10 +11,12 @@ from verifier_svc.planner import Load
 from verifier_svc.sequence import Sequence
 
 
-@dataclass(frozen=True)
+@dataclass
 class Batch:
-    spans: list[Span]
-    decoding: list[Sequence]  # those whose span reaches the root, in the order of their logits
+    spans: list[Span] = field(default_factory=list)
+    # Those whose span reaches the root, in the order of their logits.
+    decoding: list[Sequence] = field(default_factory=list)
+    prefill_rows: int = 0
 
     @property
     def roots(self) -> list[int]:
@@ -37,6 +40,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self._last_group: set[Sequence] = set()
+        self.preemptions = 0
 
     def add(self, *sequences: Sequence) -> None:
         self.waiting += sequences
@@ -88,7 +92,7 @@ class Scheduler:
 
         A tree is never cut or dropped for its size, which would bias rejection sampling.
         """
-        batch, room = Batch([], []), self._prefill_chunk
+        batch, room = Batch(), self._prefill_chunk
         self._last_group = set(group)
         for sequence in group:
             sequence.reuse_prefix()  # also what the sequences before it have just taken on
@@ -101,12 +105,17 @@ class Scheduler:
             elif room:
                 batch.spans.append(sequence.table.extend(tokens[:room], logit_rows=0))
                 room = 0
+            else:
+                continue
+            sequence.started_at = sequence.started_at or time.perf_counter()
+        batch.prefill_rows = self._prefill_chunk - room
         return batch
 
     def _preempt(self, sequence: Sequence) -> None:
         """It resumes by prefilling what has left the cache by then, which gives the same KV."""
         sequence.table.release()
         sequence.preempted = True
+        self.preemptions += 1
         self.running.remove(sequence)
         self.waiting.appendleft(sequence)
 

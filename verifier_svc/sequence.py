@@ -1,5 +1,6 @@
 """One answer's state inside the verifier."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ from verifier_svc.text import StopFinder, TextStream
 
 if TYPE_CHECKING:
     from draftwire.ops.logits import Score
+    from verifier_svc.steps import Part, Step
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,11 @@ class Sequence:
     profile: Profile = field(default_factory=Profile)  # kept only if the request asks
     preempted: bool = False  # ever
     ended: bool = False
+    queued_at: float = field(default_factory=time.perf_counter)
+    started_at: float = 0.0  # when its first pass was made up
+    on_step: "Callable[[Step, Part], object] | None" = None  # this and the rest, if it is traced
+    traceparent: str = ""  # of its request's span
+    step_traceparent: str = ""  # of its last step's, if that had a draft and was kept
 
     @property
     def pending(self) -> list[int]:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from draftwire.service import Listener, ModelThread, Report, Status, Turn
 from draftwire.v1.generation_pb2_grpc import add_GenerationServiceServicer_to_server
 from draftwire.v1.speculation_pb2_grpc import add_SpeculationServiceServicer_to_server
-from verifier_svc.grpc_fronts import GenerationFront, SpeculationFront
 from verifier_svc.settings import VerifierSettings
 from verifier_svc.verifier import Verifier
 
@@ -30,12 +29,20 @@ async def serve(
 
     `turn_of` runs on the model thread once the target has loaded, and may add work to its turns.
     """
-    from verifier_svc.http.front import HttpFront  # aiohttp is slow to import, for a client
+    # aiohttp and the OpenTelemetry SDK are slow to import, for a client.
+    from draftwire.http import serving
+    from draftwire.telemetry.providers import Telemetry
+    from verifier_svc.grpc_fronts import GenerationFront, SpeculationFront
+    from verifier_svc.http.front import HttpFront
+    from verifier_svc.telemetry.calls import Calls
+    from verifier_svc.telemetry.engine_metrics import EngineMetrics
 
+    telemetry = Telemetry("verifier")
+    calls = Calls(telemetry, settings)
     loaded: asyncio.Future[Verifier] = asyncio.get_running_loop().create_future()
     clients = Listener("draftwire.v1.GenerationService")
     drafters = Listener("draftwire.v1.SpeculationService", max_message_bytes=64 << 20)
-    add_GenerationServiceServicer_to_server(GenerationFront(loaded), clients.server)
+    add_GenerationServiceServicer_to_server(GenerationFront(loaded, calls), clients.server)
     add_SpeculationServiceServicer_to_server(SpeculationFront(loaded), drafters.server)
     thread = ModelThread()
 
@@ -46,12 +53,15 @@ async def serve(
 
         target = ModelRunner(settings.model, lambda text: report(Status(text)))
         engine = Engine(target, settings, random or SystemRandom())
+        engine.on_step = EngineMetrics(telemetry, engine).record
         return Verifier(engine, thread), turn_of(engine)
 
+    app = HttpFront(loaded, calls).application()
     async with (
+        telemetry,
         clients.listening(settings.host, settings.port, "--port") as address,
         drafters.listening(settings.host, settings.draft_port, "--draft-port") as draft_address,
-        HttpFront(loaded).listening(settings.host, settings.http_port) as http_address,
+        serving(app, telemetry, settings.host, settings.http_port) as http_address,
     ):
         addresses = {"--port": address, "--draft-port": draft_address, "--http-port": http_address}
         report(Status("starting", addresses=addresses))

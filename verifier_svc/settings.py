@@ -25,6 +25,7 @@ class VerifierSettings:
     http_port: int = 8000
     draft_timeout: float = 10.0
     overlap: Overlap = Overlap.AUTO
+    max_step_spans: int = 128
 
     @property
     def name(self) -> str:
@@ -32,6 +33,7 @@ class VerifierSettings:
 
     def __post_init__(self) -> None:
         require_range("--draft-timeout", self.draft_timeout, 0.01, 3600)
+        require_range("--max-step-spans", self.max_step_spans, 0)
         ports = {
             "--port": self.port,
             "--draft-port": self.draft_port,

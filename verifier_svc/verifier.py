@@ -18,6 +18,7 @@ from verifier_svc.text import piece_of
 
 if TYPE_CHECKING:
     from verifier_svc.engine import Engine
+    from verifier_svc.telemetry.calls import Call
 
 News = tuple[int, Progress | RequestError]  # of the answer with that index
 
@@ -36,7 +37,7 @@ class Verifier:
             has_chat_template=bool(self._tokenizer.chat_template),
         )
 
-    async def generate(self, *requests: Request) -> AsyncGenerator[Chunk]:
+    async def generate(self, call: "Call", *requests: Request) -> AsyncGenerator[Chunk]:
         """Streams the requests' samples, numbered through. Closing it frees them on both services.
 
         If one request is refused, none starts.
@@ -46,15 +47,18 @@ class Verifier:
         for request in requests:
             sequences += await self._prepare(request, len(sequences), sender_to(news))
         scheduler, unfinished = self.engine.scheduler, len(sequences)
+        call.follow(sequences, self.thread.call)
         self.thread.call(scheduler.add, *sequences)
         try:
-            while unfinished:
-                index, step = await news.get()
-                if isinstance(step, RequestError):
-                    raise step
-                for chunk in self._chunks(index, sequences[index], step):
-                    yield chunk
-                unfinished -= bool(step.finish_reason)
+            with call.noting_failure():  # a front may handle it, in the middle of a stream
+                while unfinished:
+                    index, step = await news.get()
+                    if isinstance(step, RequestError):
+                        raise step
+                    call.progressed(index, step)
+                    for chunk in self._chunks(index, sequences[index], step):
+                        yield chunk
+                    unfinished -= bool(step.finish_reason)
         finally:
             for sequence in sequences:
                 self.thread.call(scheduler.end, sequence)

@@ -6,6 +6,7 @@ TRITON_INTERPRET=1 must be set before triton is imported.
 
 import ctypes
 import subprocess
+import time
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -23,6 +24,17 @@ from draftwire.cuda import driver, gpu, ops
 SOURCE = Path(__file__).with_name("host.cpp")
 
 
+class HostEvent:
+    def __init__(self) -> None:
+        self.reached = time.perf_counter()
+
+    def query(self) -> bool:
+        return self.reached <= time.perf_counter()
+
+    def elapsed_time(self, end: "HostEvent") -> float:
+        return 1000 * (end.reached - self.reached)
+
+
 class HostGpu(gpu.Gpu):
     name, processors, total_memory = "a host stand-in for a GPU", 4, 2**28
     uuid, device = "host", torch.device("cpu")
@@ -35,6 +47,9 @@ class HostGpu(gpu.Gpu):
 
     def synchronize(self) -> None:
         pass
+
+    def event(self) -> Any:
+        return HostEvent()
 
     def upload(self, words: NDArray[np.int32], into: Tensor) -> Tensor:
         return into.copy_(torch.from_numpy(words))

@@ -1,7 +1,9 @@
 """A GPU as a device: every pass is one copy to a static buffer, and one replay of a CUDA graph."""
 
 import math
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
 
@@ -118,6 +120,16 @@ class CudaDevice(Device):
 
     def synchronize(self) -> None:
         self.gpu.synchronize()
+
+    @contextmanager
+    def timing(self) -> Iterator[Callable[[], float]]:
+        def done_at() -> float:
+            now = time.perf_counter()
+            return min(now, start + first.elapsed_time(last) / 1000) if last.query() else now
+
+        start, first = time.perf_counter(), self.gpu.event()
+        yield done_at
+        last: torch.cuda.Event = self.gpu.event()
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         weight = weight.to(self.where)

@@ -42,6 +42,12 @@ class Gpu:
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
 
+    def event(self) -> torch.cuda.Event:
+        """One that the GPU reaches after all the work asked for so far."""
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
     def upload(self, words: NDArray[np.int32], into: Tensor) -> Tensor:
         """Does not wait. torch keeps the pinned copy until the GPU has read it."""
         return into.copy_(torch.from_numpy(words).pin_memory(), non_blocking=True)

@@ -1,7 +1,9 @@
 """What the model runner needs of a device, and the choice of one."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -74,6 +76,15 @@ class Device(ABC):
     @abstractmethod
     def synchronize(self) -> None:
         """Waits for all the work that has been asked for."""
+
+    @contextmanager
+    def timing(self) -> Iterator[Callable[[], float]]:
+        """Gives a function that tells when the block's work was done, by `time.perf_counter`.
+
+        It waits for nothing, so call it after a result that follows that work has been read.
+        """
+        yield lambda: end
+        end: float = time.perf_counter()
 
     @abstractmethod
     def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:

@@ -61,7 +61,8 @@ def decode_welcome(message: pb.SpeculateResponse) -> Welcome:
 def encode_verifier_events(events: Iterable[VerifierEvent]) -> pb.SpeculateResponse:
     batch = pb.SpeculateResponse()
     for event in events:
-        message = batch.events.add(sequence_id=event.sequence_id)
+        traceparent = "" if isinstance(event, Features) else event.traceparent
+        message = batch.events.add(sequence_id=event.sequence_id, traceparent=traceparent)
         match event:
             case Open():
                 message.open.CopyFrom(_encode_open(event))
@@ -81,13 +82,13 @@ def decode_verifier_events(batch: pb.SpeculateResponse) -> list[VerifierEvent]:
 def _decode_verifier_event(message: pb.VerifierEvent) -> VerifierEvent:
     match message.WhichOneof("event"):
         case "open":
-            return _decode_open(message.sequence_id, message.open)
+            return _decode_open(message.sequence_id, message.open, message.traceparent)
         case "verdict":
-            return _decode_verdict(message.sequence_id, message.verdict)
+            return _decode_verdict(message.sequence_id, message.verdict, message.traceparent)
         case "features":
             return Features(message.sequence_id, message.features.start, message.features.data)
         case "close":
-            return Close(message.sequence_id)
+            return Close(message.sequence_id, message.traceparent)
     raise ProtocolError("the verifier sent an event of an unknown kind")
 
 
@@ -102,7 +103,7 @@ def _encode_verdict(event: Verdict) -> pb.Verdict:
     )
 
 
-def _decode_verdict(sequence_id: int, message: pb.Verdict) -> Verdict:
+def _decode_verdict(sequence_id: int, message: pb.Verdict, traceparent: str) -> Verdict:
     prices = Prices(tuple(message.prices.nodes), message.prices.second)
     return Verdict(
         sequence_id,
@@ -112,6 +113,7 @@ def _decode_verdict(sequence_id: int, message: pb.Verdict) -> Verdict:
         message.node_budget,
         prices if message.HasField("prices") else None,
         message.early_trees,
+        traceparent,
     )
 
 
@@ -129,7 +131,7 @@ def _encode_open(event: Open) -> pb.Open:
     )
 
 
-def _decode_open(sequence_id: int, message: pb.Open) -> Open:
+def _decode_open(sequence_id: int, message: pb.Open, traceparent: str) -> Open:
     rules = Rules(
         sampling=decode_sampling(message.sampling),
         sample_index=message.sample_index,
@@ -138,7 +140,7 @@ def _decode_open(sequence_id: int, message: pb.Open) -> Open:
         min_tokens=message.min_tokens,
     )
     tokens = tuple(message.tokens)
-    return Open(sequence_id, tokens, message.prompt_length, rules, message.cache_salt)
+    return Open(sequence_id, tokens, message.prompt_length, rules, message.cache_salt, traceparent)
 
 
 def encode_drafter_events(events: Iterable[DrafterEvent]) -> pb.SpeculateRequest:

@@ -5,7 +5,7 @@ import json
 import re
 import time
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, suppress
 from http import HTTPStatus
 
 import grpc
@@ -14,11 +14,13 @@ from aiohttp.typedefs import Handler
 
 from draftwire.errors import RequestError
 from draftwire.generation import Chunk, Completion
-from draftwire.service import MAX_REQUEST_BYTES, binding, join_address
+from draftwire.service import MAX_REQUEST_BYTES
 from verifier_svc.http.bodies import Body, ChatBody, CompletionBody, FieldError
 from verifier_svc.http.replies import ChatReply, CompletionReply, Json, Reply
+from verifier_svc.telemetry.calls import ID_HEADER, Call, Calls
 from verifier_svc.verifier import Verifier, require_loaded
 
+CALL_ID = web.RequestKey("call_id", str)
 STATUSES = {
     grpc.StatusCode.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
     grpc.StatusCode.NOT_FOUND: HTTPStatus.NOT_FOUND,
@@ -27,30 +29,18 @@ STATUSES = {
 
 
 class HttpFront:
-    def __init__(self, loaded: asyncio.Future[Verifier]) -> None:
-        self._loaded, self._started = loaded, int(time.time())
+    def __init__(self, loaded: asyncio.Future[Verifier], calls: Calls) -> None:
+        self._loaded, self._calls, self._started = loaded, calls, int(time.time())
 
-    @asynccontextmanager
-    async def listening(self, host: str, port: int) -> AsyncIterator[str]:
-        """Serves for the length of the block, and gives the address. Port 0 picks a free one."""
+    def application(self) -> web.Application:
         app = web.Application(middlewares=[_errors], client_max_size=MAX_REQUEST_BYTES)
         app.router.add_get("/health", self._health)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/models/{name:.+}", self._model)
         app.router.add_post("/v1/chat/completions", self._chat)
         app.router.add_post("/v1/completions", self._complete)
-        # A client that hangs up cancels its handler, which frees its sequences. To aiohttp, a
-        # shutdown timeout of 0 means none.
-        runner = web.AppRunner(
-            app, handler_cancellation=True, access_log=None, shutdown_timeout=0.01
-        )
-        await runner.setup()
-        try:
-            async with binding(host, port, "--http-port") as host:
-                await web.TCPSite(runner, host, port).start()
-            yield join_address(host, runner.addresses[0][1])
-        finally:
-            await runner.cleanup()
+        app.on_response_prepare.append(_name_request)
+        return app
 
     async def _health(self, _: web.Request) -> web.Response:
         require_loaded(self._loaded)
@@ -88,20 +78,39 @@ class HttpFront:
     async def _answer(
         self, request: web.Request, body_type: type[Body], reply_type: type[Reply]
     ) -> web.StreamResponse:
-        body = body_type.parse(await request.read())
-        verifier, asked = self._serving(body.model), body.requests()
-        logprobs = asked[0].logprobs is not None
-        reply = reply_type(verifier.info.name, samples=body.n, logprobs=logprobs)
-        async with aclosing(verifier.generate(*asked)) as chunks:
-            if body.stream:
-                return await _stream(
-                    request, chunks, reply, usage=body.stream_options.include_usage
-                )
-            answers = Completion.join_all([chunk async for chunk in chunks])
+        with self._calls.answering(request.headers, chat=body_type is ChatBody) as call:
+            request[CALL_ID] = call.id
+            body = body_type.parse(await _read(request, call))
+            verifier, asked = self._serving(body.model), body.requests()
+            logprobs = asked[0].logprobs is not None
+            reply = reply_type(call.id, verifier.info.name, samples=body.n, logprobs=logprobs)
+            async with aclosing(verifier.generate(call, *asked)) as chunks:
+                if body.stream:
+                    usage = body.stream_options.include_usage
+                    return await _stream(request, chunks, reply, usage=usage)
+                answers = Completion.join_all([chunk async for chunk in chunks])
             # With logprobs this can be large, and `dumps` would hold every thread up meanwhile.
             encode = json.JSONEncoder().iterencode
             text = await asyncio.to_thread(lambda: "".join(encode(reply.whole(answers))))
             return web.json_response(text=text)
+
+
+async def _read(request: web.Request, call: Call) -> bytes:
+    try:
+        return await request.read()
+    except web.RequestPayloadError as error:
+        raise RequestError(f"the body cannot be read: {' '.join(str(error).split())}") from None
+    except web.HTTPRequestEntityTooLarge:
+        call.fail(grpc.StatusCode.RESOURCE_EXHAUSTED)
+        raise
+    except ConnectionError:
+        call.fail(grpc.StatusCode.CANCELLED)
+        raise
+
+
+async def _name_request(request: web.Request, response: web.StreamResponse) -> None:
+    if CALL_ID in request:
+        response.headers[ID_HEADER] = request[CALL_ID]
 
 
 async def _stream(
@@ -136,10 +145,6 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
         return await handler(request)
     except RequestError as error:
         status, body = _refusal(error)
-    except web.RequestPayloadError as error:
-        status, body = _refusal(
-            RequestError(f"the body cannot be read: {' '.join(str(error).split())}")
-        )
     except web.HTTPError as error:
         status = error.status
         body = _error(status, f"{request.method} {request.path}: {error.text}")

@@ -1,7 +1,6 @@
 """Our answers, in OpenAI's shapes. A reply is made for one request, and streamed or given whole."""
 
 import time
-import uuid
 from abc import ABC, abstractmethod
 from codecs import getincrementaldecoder
 from collections import Counter, defaultdict
@@ -20,10 +19,10 @@ class Reply(ABC):
     WHOLE: str
     PART: str
 
-    def __init__(self, model: str, *, samples: int, logprobs: bool) -> None:
+    def __init__(self, request_id: str, model: str, *, samples: int, logprobs: bool) -> None:
         """`samples` is how many choices each prompt has."""
         self._samples, self._logprobs = samples, logprobs
-        identity = f"{self.ID_PREFIX}-{uuid.uuid4().hex}"
+        identity = f"{self.ID_PREFIX}-{request_id}"
         self._head = {"id": identity, "created": int(time.time()), "model": model}
         self._usage = Usage()
 

@@ -1,0 +1,1 @@
+"""What the verifier tells of its calls and its steps."""

@@ -1,0 +1,84 @@
+"""The spans under a request: each sample's queueing, prefill and steps. For the model thread."""
+
+from dataclasses import dataclass
+
+from opentelemetry.context import Context
+from opentelemetry.util.types import AttributeValue
+
+from draftwire.telemetry.spans import Timeline, encode_traceparent
+from verifier_svc.sequence import Sequence
+from verifier_svc.steps import Part, Step
+
+SLOW = 2.0  # times the usual step
+FORGETTING = 0.1  # for each step
+
+
+@dataclass
+class StepCap:
+    """Chooses which of a request's steps get spans."""
+
+    room: int
+    omitted: int = 0
+    usual: float = 0.0  # a recent mean of seconds
+
+    def keeps(self, seconds: float) -> bool:
+        usual = self.usual or seconds
+        self.usual = usual + FORGETTING * (seconds - usual)
+        self.room -= 1
+        kept = self.room >= 0 or seconds > SLOW * usual
+        self.omitted += not kept
+        return kept
+
+
+class Trail:
+    """One sample's time, with no gaps: each span starts where the one before it ended."""
+
+    def __init__(self, timeline: Timeline, request: Context, cap: StepCap, index: int) -> None:
+        self._timeline, self._request, self._cap = timeline, request, cap
+        self._sample: dict[str, AttributeValue] = {"draftwire.sample": index}
+        self._since = 0.0  # the end of its last step
+
+    def stepped(self, step: Step, part: Part) -> None:
+        sequence, since, self._since = part.sequence, self._since, step.end
+        sequence.step_traceparent = ""
+        if part.is_first:
+            self._opening(sequence, step.end)
+        elif self._cap.keeps(step.end - since):
+            add, attributes = self._timeline.add, self._sample | _attributes(step, part)
+            parent = add("step", self._request, since, step.end, attributes)
+            add("wait_for_tree" if part.awaited else "schedule", parent, since, step.start)
+            add("forward", parent, step.start, step.forwarded)
+            add("verify", parent, step.forwarded, step.verified)
+            add("rollback", parent, step.verified, step.end)
+            if part.draft:
+                sequence.step_traceparent = encode_traceparent(parent)
+
+    def close(self, sequence: Sequence, now: float) -> None:
+        if not sequence.usage.steps:
+            self._opening(sequence, now)
+
+    def _opening(self, sequence: Sequence, end: float) -> None:
+        add, usage, started = self._timeline.add, sequence.usage, sequence.started_at
+        add("queue", self._request, sequence.queued_at, started or end, self._sample)
+        if started:
+            tokens = {
+                "draftwire.prompt_tokens": usage.prompt_tokens,
+                "draftwire.cached_tokens": usage.cached_tokens,
+            }
+            add("prefill", self._request, started, end, self._sample | tokens)
+
+
+def _attributes(step: Step, part: Part) -> dict[str, AttributeValue]:
+    sequence, tree = part.sequence, part.tree
+    attributes: dict[str, AttributeValue] = {
+        "draftwire.step": sequence.usage.steps - 1,
+        "draftwire.tree.nodes": len(tree),
+        "draftwire.tree.depth": max(map(len, tree.token_paths())),
+        "draftwire.accepted": len(sequence.last_path),
+        "draftwire.batch.size": len(step.batch.spans),
+        "draftwire.batch.rows": step.batch.rows,
+        "draftwire.batch.prefill_rows": step.batch.prefill_rows,
+    }
+    if part.undrafted:
+        attributes["draftwire.undrafted"] = part.undrafted.value
+    return attributes
