@@ -1,12 +1,26 @@
-FROM python:3.11-bookworm AS build
-RUN python -m venv /opt/draftwire
+FROM python:3.11.14-bookworm AS build
 WORKDIR /source
-COPY . .
-RUN /opt/draftwire/bin/pip install --no-cache-dir --constraint constraints.txt .
+COPY pyproject.toml constraints.txt README.md LICENSE ./
+COPY kernels kernels
+COPY draftwire draftwire
+COPY draftwire_cli draftwire_cli
+COPY drafter_svc drafter_svc
+COPY verifier_svc verifier_svc
+RUN python -m venv /opt/draftwire \
+    && /opt/draftwire/bin/pip install --no-cache-dir --constraint constraints.txt .
 
-FROM python:3.11-slim-bookworm
-RUN useradd --create-home draftwire && install -d -o draftwire /models
+FROM python:3.11.14-slim-bookworm AS runtime
+RUN useradd --create-home --uid 1000 draftwire && install -d -o draftwire /models
 COPY --from=build /opt/draftwire /opt/draftwire
 ENV PATH=/opt/draftwire/bin:$PATH HF_HOME=/models
-USER draftwire
 ENTRYPOINT ["draftwire"]
+
+# Triton compiles its launcher with a C compiler when it first runs.
+FROM runtime AS gpu
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends 'gcc=4:12.*' 'libc6-dev=2.36-*' \
+    && rm -rf /var/lib/apt/lists/*
+USER 1000
+
+FROM runtime AS cpu
+USER 1000

@@ -19,7 +19,7 @@ run: install
 	$(BIN)/draftwire generate --color "$(PROMPT)"
 
 test: install .venv/references
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 baselines: install
 	$(BIN)/python -m tests.baselines.regenerate
@@ -30,13 +30,14 @@ check: install
 	$(BIN)/clang-format --dry-run --Werror $(SOURCES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/hadolint Dockerfile
 	$(BIN)/buf lint proto
 	$(BIN)/buf format --diff --exit-code proto
 	rm -rf build/stubs && mkdir -p build/stubs
 	$(call protoc,build/stubs)
 	diff -r -x __init__.py -x __pycache__ build/stubs/draftwire/v1 draftwire/v1
 
-# Installs the wheel, and the last commit by its git URL, and runs each outside the checkout.
+# Installs as the Dockerfile does, from a wheel and by git URL, and runs each outside the checkout.
 check-install: install
 	PYTHON=$(PYTHON) bash .ci/check-install
 

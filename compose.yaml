@@ -1,21 +1,84 @@
-# The default pair on the CPU. The draft port sees every prompt, so it is not published.
-x-service: &service
-  build: .
+# Draftwire on the CPU, with traces and metrics. The models are chosen in .env.
+name: draftwire
+
+x-draftwire: &draftwire
+  build:
+    context: .
+    target: cpu
   restart: unless-stopped
   volumes:
     - models:/models
 
+x-environment: &environment
+  DRAFTWIRE_MODEL: ${DRAFTWIRE_MODEL:?name the target model in .env}
+  HF_TOKEN: ${HF_TOKEN:-}
+  # Jaeger takes no metrics, so the endpoint is for traces alone.
+  OTEL_EXPORTER_OTLP_TRACES_ENDPOINT: http://jaeger:4317
+
+x-health: &health
+  interval: 10s
+  timeout: 5s
+  start_period: 1h # for the first download; it ends at the first success
+
 services:
   verifier:
-    <<: *service
-    command: [verifier, --host, 0.0.0.0]
+    <<: *draftwire
+    command: verifier --host 0.0.0.0 --port 50051 --draft-port 50052 --http-port 8000
+    environment:
+      <<: *environment
+      DRAFTWIRE_REVISION: ${DRAFTWIRE_REVISION:-}
+    # The draft port sees every prompt, so it is not published.
     ports:
       - 127.0.0.1:50051:50051
       - 127.0.0.1:8000:8000
+    healthcheck:
+      <<: *health
+      test: [CMD, python, -m, draftwire_cli.probe, "8000"]
 
   drafter:
-    <<: *service
-    command: [drafter, --verifier, "verifier:50052", --draft-model, HuggingFaceTB/SmolLM2-135M-Instruct]
+    <<: *draftwire
+    # A small share of memory leaves room for --scale.
+    command: drafter --verifier verifier:50052 --host 0.0.0.0 --http-port 8001 --memory-fraction 0.1
+    environment:
+      <<: *environment
+      DRAFTWIRE_DRAFT_MODEL: ${DRAFTWIRE_DRAFT_MODEL:-}
+      DRAFTWIRE_REVISION: ${DRAFTWIRE_DRAFT_REVISION:-}
+      DRAFTWIRE_TARGET_REVISION: ${DRAFTWIRE_REVISION:-}
+    healthcheck:
+      <<: *health
+      test: [CMD, python, -m, draftwire_cli.probe, "8001"]
+
+  jaeger:
+    image: jaegertracing/jaeger:2.15.0
+    restart: unless-stopped
+    ports:
+      - 127.0.0.1:16686:16686
+      - 127.0.0.1:4317:4317
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    restart: unless-stopped
+    volumes:
+      - ./deploy/prometheus:/etc/prometheus:ro
+      - metrics:/prometheus
+    ports:
+      - 127.0.0.1:9090:9090
+
+  grafana:
+    image: grafana/grafana:12.3.1
+    restart: unless-stopped
+    # Anyone who reaches it may view, and nobody may log in.
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/provisioning/dashboards/draftwire.json
+    volumes:
+      - ./deploy/grafana:/etc/grafana/provisioning:ro
+    ports:
+      - 127.0.0.1:3000:3000
 
 volumes:
   models:
+  metrics:

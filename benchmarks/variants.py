@@ -30,6 +30,7 @@ class What(StrEnum):
     USELESS = "useless"
     PARTS = "parts"
     METHODS = "methods"
+    TRACING = "tracing"
 
 
 class Variants:

@@ -38,7 +38,9 @@ async def serve(settings: InProcess, report: Report) -> None:
         await server.serve(settings.verifier, report, turn_of=turn_of)
 
 
-def _joined(settings: DrafterSettings, report: Report, telemetry: "Telemetry", verifier: "Engine") -> Turn:
+def _joined(
+    settings: DrafterSettings, report: Report, telemetry: "Telemetry", verifier: "Engine"
+) -> Turn:
     """Loads and attaches the drafter. Returns the turn that the two then take together."""
     drafter, pool = load_engine(settings, report, telemetry), verifier.drafters
     if reason := mismatch(drafter.hello, verifier.target):

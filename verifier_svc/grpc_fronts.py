@@ -40,7 +40,7 @@ class GenerationFront(GenerationServiceServicer):
     ) -> AsyncIterator[GenerateResponse]:
         headers = dict(context.invocation_metadata() or ())
         try:
-            with self._calls.answering(headers, chat=request.HasField("messages")) as call:
+            with self._calls.answering(headers, chat=bool(request.messages)) as call:
                 context.set_trailing_metadata([(ID_HEADER, call.id)])
                 verifier = require_loaded(self._loaded)
                 async with aclosing(verifier.generate(call, decode_request(request))) as chunks:

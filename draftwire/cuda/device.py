@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -129,7 +130,7 @@ class CudaDevice(Device):
 
         start, first = time.perf_counter(), self.gpu.event()
         yield done_at
-        last: torch.cuda.Event = self.gpu.event()
+        last: Any = self.gpu.event()
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         weight = weight.to(self.where)

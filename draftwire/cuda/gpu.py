@@ -44,7 +44,7 @@ class Gpu:
 
     def event(self) -> torch.cuda.Event:
         """One that the GPU reaches after all the work asked for so far."""
-        event = torch.cuda.Event(enable_timing=True)
+        event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
         event.record()
         return event
 

@@ -88,7 +88,7 @@ class GenerateRequest(_message.Message):
     cache_salt: _builtins.str
     """Only requests with the same salt share cached prefixes."""
     profile: _builtins.bool
-    """Asks for profile in the last response. On a GPU, this adds a wait to every step."""
+    """Asks for profile in the last response."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """A conversation, oldest turn first, laid out by the model's chat template. The answer is the

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from draftwire.v1 import generation_pb2 as draftwire_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x64raftwire/v1/speculation.proto\x12\x0c\x64raftwire.v1\x1a\x1d\x64raftwire/v1/generation.proto\"b\n\x10SpeculateRequest\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x13.draftwire.v1.Hello\x12*\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x1a.draftwire.v1.DrafterEvent\"h\n\x11SpeculateResponse\x12&\n\x07welcome\x18\x01 \x01(\x0b\x32\x15.draftwire.v1.Welcome\x12+\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x1b.draftwire.v1.VerifierEvent\"\xd5\x01\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x1d\n\x15tokenizer_fingerprint\x18\x02 \x01(\t\x12\x13\n\x0bmax_context\x18\x03 \x01(\r\x12\x15\n\rmax_sequences\x18\x04 \x01(\r\x12\x11\n\tmax_nodes\x18\x05 \x01(\r\x12,\n\x08\x66\x65\x61tures\x18\x06 \x01(\x0b\x32\x1a.draftwire.v1.FeatureNeeds\x12\x14\n\x0c\x66ixed_budget\x18\x07 \x01(\x08\x12\x10\n\x08hardware\x18\x08 \x03(\t\"D\n\x0c\x46\x65\x61tureNeeds\x12\x0e\n\x06layers\x18\x01 \x03(\r\x12\x15\n\rtarget_layers\x18\x02 \x01(\r\x12\r\n\x05width\x18\x03 \x01(\r\"\\\n\x07Welcome\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x11\n\tmax_nodes\x18\x03 \x01(\r\x12\x1b\n\x13max_proposal_tokens\x18\x04 \x01(\r\"\xcd\x01\n\rVerifierEvent\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\"\n\x04open\x18\x02 \x01(\x0b\x32\x12.draftwire.v1.OpenH\x00\x12(\n\x07verdict\x18\x03 \x01(\x0b\x32\x15.draftwire.v1.VerdictH\x00\x12$\n\x05\x63lose\x18\x04 \x01(\x0b\x32\x13.draftwire.v1.CloseH\x00\x12*\n\x08\x66\x65\x61tures\x18\x05 \x01(\x0b\x32\x16.draftwire.v1.FeaturesH\x00\x42\x07\n\x05\x65vent\"\xa0\x01\n\x0c\x44rafterEvent\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12$\n\x05ready\x18\x02 \x01(\x0b\x32\x13.draftwire.v1.ReadyH\x00\x12\"\n\x04tree\x18\x03 \x01(\x0b\x32\x12.draftwire.v1.TreeH\x00\x12(\n\x07\x64\x65\x63line\x18\x04 \x01(\x0b\x32\x15.draftwire.v1.DeclineH\x00\x42\x07\n\x05\x65vent\"\xcd\x01\n\x04Open\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x15\n\rprompt_length\x18\x02 \x01(\r\x12(\n\x08sampling\x18\x03 \x01(\x0b\x32\x16.draftwire.v1.Sampling\x12\x14\n\x0csample_index\x18\x04 \x01(\r\x12\"\n\x05guide\x18\x05 \x01(\x0b\x32\x13.draftwire.v1.Guide\x12\x12\n\nend_tokens\x18\x06 \x03(\x05\x12\x12\n\nmin_tokens\x18\x07 \x01(\r\x12\x12\n\ncache_salt\x18\x08 \x01(\t\"\'\n\x08\x46\x65\x61tures\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x85\x01\n\x07Verdict\x12\x0c\n\x04step\x18\x01 \x01(\r\x12\x0c\n\x04path\x18\x02 \x03(\x05\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x12\x13\n\x0bnode_budget\x18\x04 \x01(\r\x12$\n\x06prices\x18\x05 \x01(\x0b\x32\x14.draftwire.v1.Prices\x12\x13\n\x0b\x65\x61rly_trees\x18\x06 \x01(\r\"\'\n\x06Prices\x12\r\n\x05nodes\x18\x01 \x03(\x02\x12\x0e\n\x06second\x18\x02 \x01(\x02\"\x07\n\x05\x43lose\"\x18\n\x05Ready\x12\x0f\n\x07seconds\x18\x01 \x01(\x02\"\t\n\x07\x44\x65\x63line\"\x92\x01\n\x04Tree\x12\x0c\n\x04step\x18\x01 \x01(\r\x12\x0f\n\x07parents\x18\x02 \x03(\x05\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x12\x0e\n\x06scores\x18\x04 \x03(\x02\x12)\n\tproposals\x18\x05 \x03(\x0b\x32\x16.draftwire.v1.Proposal\x12\x0f\n\x07\x61ssumed\x18\x06 \x03(\x05\x12\x0f\n\x07seconds\x18\x07 \x01(\x02\"O\n\x08Proposal\x12\x0e\n\x06parent\x18\x01 \x01(\x05\x12\x0e\n\x06tokens\x18\x02 \x03(\x05\x12\x13\n\x0b\x64raft_probs\x18\x03 \x03(\x02\x12\x0e\n\x06\x63hosen\x18\x04 \x01(\r2f\n\x12SpeculationService\x12P\n\tSpeculate\x12\x1e.draftwire.v1.SpeculateRequest\x1a\x1f.draftwire.v1.SpeculateResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x64raftwire/v1/speculation.proto\x12\x0c\x64raftwire.v1\x1a\x1d\x64raftwire/v1/generation.proto\"b\n\x10SpeculateRequest\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x13.draftwire.v1.Hello\x12*\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x1a.draftwire.v1.DrafterEvent\"h\n\x11SpeculateResponse\x12&\n\x07welcome\x18\x01 \x01(\x0b\x32\x15.draftwire.v1.Welcome\x12+\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x1b.draftwire.v1.VerifierEvent\"\xd5\x01\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x1d\n\x15tokenizer_fingerprint\x18\x02 \x01(\t\x12\x13\n\x0bmax_context\x18\x03 \x01(\r\x12\x15\n\rmax_sequences\x18\x04 \x01(\r\x12\x11\n\tmax_nodes\x18\x05 \x01(\r\x12,\n\x08\x66\x65\x61tures\x18\x06 \x01(\x0b\x32\x1a.draftwire.v1.FeatureNeeds\x12\x14\n\x0c\x66ixed_budget\x18\x07 \x01(\x08\x12\x10\n\x08hardware\x18\x08 \x03(\t\"D\n\x0c\x46\x65\x61tureNeeds\x12\x0e\n\x06layers\x18\x01 \x03(\r\x12\x15\n\rtarget_layers\x18\x02 \x01(\r\x12\r\n\x05width\x18\x03 \x01(\r\"\\\n\x07Welcome\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x11\n\tmax_nodes\x18\x03 \x01(\r\x12\x1b\n\x13max_proposal_tokens\x18\x04 \x01(\r\"\xe2\x01\n\rVerifierEvent\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\"\n\x04open\x18\x02 \x01(\x0b\x32\x12.draftwire.v1.OpenH\x00\x12(\n\x07verdict\x18\x03 \x01(\x0b\x32\x15.draftwire.v1.VerdictH\x00\x12$\n\x05\x63lose\x18\x04 \x01(\x0b\x32\x13.draftwire.v1.CloseH\x00\x12*\n\x08\x66\x65\x61tures\x18\x05 \x01(\x0b\x32\x16.draftwire.v1.FeaturesH\x00\x12\x13\n\x0btraceparent\x18\x06 \x01(\tB\x07\n\x05\x65vent\"\xa0\x01\n\x0c\x44rafterEvent\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12$\n\x05ready\x18\x02 \x01(\x0b\x32\x13.draftwire.v1.ReadyH\x00\x12\"\n\x04tree\x18\x03 \x01(\x0b\x32\x12.draftwire.v1.TreeH\x00\x12(\n\x07\x64\x65\x63line\x18\x04 \x01(\x0b\x32\x15.draftwire.v1.DeclineH\x00\x42\x07\n\x05\x65vent\"\xcd\x01\n\x04Open\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x15\n\rprompt_length\x18\x02 \x01(\r\x12(\n\x08sampling\x18\x03 \x01(\x0b\x32\x16.draftwire.v1.Sampling\x12\x14\n\x0csample_index\x18\x04 \x01(\r\x12\"\n\x05guide\x18\x05 \x01(\x0b\x32\x13.draftwire.v1.Guide\x12\x12\n\nend_tokens\x18\x06 \x03(\x05\x12\x12\n\nmin_tokens\x18\x07 \x01(\r\x12\x12\n\ncache_salt\x18\x08 \x01(\t\"\'\n\x08\x46\x65\x61tures\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x85\x01\n\x07Verdict\x12\x0c\n\x04step\x18\x01 \x01(\r\x12\x0c\n\x04path\x18\x02 \x03(\x05\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x12\x13\n\x0bnode_budget\x18\x04 \x01(\r\x12$\n\x06prices\x18\x05 \x01(\x0b\x32\x14.draftwire.v1.Prices\x12\x13\n\x0b\x65\x61rly_trees\x18\x06 \x01(\r\"\'\n\x06Prices\x12\r\n\x05nodes\x18\x01 \x03(\x02\x12\x0e\n\x06second\x18\x02 \x01(\x02\"\x07\n\x05\x43lose\"\x18\n\x05Ready\x12\x0f\n\x07seconds\x18\x01 \x01(\x02\"\t\n\x07\x44\x65\x63line\"\x92\x01\n\x04Tree\x12\x0c\n\x04step\x18\x01 \x01(\r\x12\x0f\n\x07parents\x18\x02 \x03(\x05\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x12\x0e\n\x06scores\x18\x04 \x03(\x02\x12)\n\tproposals\x18\x05 \x03(\x0b\x32\x16.draftwire.v1.Proposal\x12\x0f\n\x07\x61ssumed\x18\x06 \x03(\x05\x12\x0f\n\x07seconds\x18\x07 \x01(\x02\"O\n\x08Proposal\x12\x0e\n\x06parent\x18\x01 \x01(\x05\x12\x0e\n\x06tokens\x18\x02 \x03(\x05\x12\x13\n\x0b\x64raft_probs\x18\x03 \x03(\x02\x12\x0e\n\x06\x63hosen\x18\x04 \x01(\r2f\n\x12SpeculationService\x12P\n\tSpeculate\x12\x1e.draftwire.v1.SpeculateRequest\x1a\x1f.draftwire.v1.SpeculateResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,27 +43,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WELCOME']._serialized_start=571
   _globals['_WELCOME']._serialized_end=663
   _globals['_VERIFIEREVENT']._serialized_start=666
-  _globals['_VERIFIEREVENT']._serialized_end=871
-  _globals['_DRAFTEREVENT']._serialized_start=874
-  _globals['_DRAFTEREVENT']._serialized_end=1034
-  _globals['_OPEN']._serialized_start=1037
-  _globals['_OPEN']._serialized_end=1242
-  _globals['_FEATURES']._serialized_start=1244
-  _globals['_FEATURES']._serialized_end=1283
-  _globals['_VERDICT']._serialized_start=1286
-  _globals['_VERDICT']._serialized_end=1419
-  _globals['_PRICES']._serialized_start=1421
-  _globals['_PRICES']._serialized_end=1460
-  _globals['_CLOSE']._serialized_start=1462
-  _globals['_CLOSE']._serialized_end=1469
-  _globals['_READY']._serialized_start=1471
-  _globals['_READY']._serialized_end=1495
-  _globals['_DECLINE']._serialized_start=1497
-  _globals['_DECLINE']._serialized_end=1506
-  _globals['_TREE']._serialized_start=1509
-  _globals['_TREE']._serialized_end=1655
-  _globals['_PROPOSAL']._serialized_start=1657
-  _globals['_PROPOSAL']._serialized_end=1736
-  _globals['_SPECULATIONSERVICE']._serialized_start=1738
-  _globals['_SPECULATIONSERVICE']._serialized_end=1840
+  _globals['_VERIFIEREVENT']._serialized_end=892
+  _globals['_DRAFTEREVENT']._serialized_start=895
+  _globals['_DRAFTEREVENT']._serialized_end=1055
+  _globals['_OPEN']._serialized_start=1058
+  _globals['_OPEN']._serialized_end=1263
+  _globals['_FEATURES']._serialized_start=1265
+  _globals['_FEATURES']._serialized_end=1304
+  _globals['_VERDICT']._serialized_start=1307
+  _globals['_VERDICT']._serialized_end=1440
+  _globals['_PRICES']._serialized_start=1442
+  _globals['_PRICES']._serialized_end=1481
+  _globals['_CLOSE']._serialized_start=1483
+  _globals['_CLOSE']._serialized_end=1490
+  _globals['_READY']._serialized_start=1492
+  _globals['_READY']._serialized_end=1516
+  _globals['_DECLINE']._serialized_start=1518
+  _globals['_DECLINE']._serialized_end=1527
+  _globals['_TREE']._serialized_start=1530
+  _globals['_TREE']._serialized_end=1676
+  _globals['_PROPOSAL']._serialized_start=1678
+  _globals['_PROPOSAL']._serialized_end=1757
+  _globals['_SPECULATIONSERVICE']._serialized_start=1759
+  _globals['_SPECULATIONSERVICE']._serialized_end=1861
 # @@protoc_insertion_point(module_scope)

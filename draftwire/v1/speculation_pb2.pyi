@@ -216,8 +216,14 @@ class VerifierEvent(_message.Message):
     VERDICT_FIELD_NUMBER: _builtins.int
     CLOSE_FIELD_NUMBER: _builtins.int
     FEATURES_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     """Names the sequence from its open to its close, and is never used again on this stream."""
+    traceparent: _builtins.str
+    """The W3C trace context under which the drafter may report its work, or empty if none is wanted.
+    With an open it is the request's, for the catching up. With a verdict or a close it is that of
+    the step that has just run, for the tree that it used: only by then is it known to be kept.
+    """
     @_builtins.property
     def open(self) -> Global___Open:
         """The drafter takes the sequence on."""
@@ -242,10 +248,11 @@ class VerifierEvent(_message.Message):
         verdict: Global___Verdict | None = ...,
         close: Global___Close | None = ...,
         features: Global___Features | None = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "event", b"event", "features", b"features", "open", b"open", "verdict", b"verdict"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "event", b"event", "features", b"features", "open", b"open", "sequence_id", b"sequence_id", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "event", b"event", "features", b"features", "open", b"open", "sequence_id", b"sequence_id", "traceparent", b"traceparent", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["open", "verdict", "close", "features"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015

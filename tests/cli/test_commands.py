@@ -173,7 +173,7 @@ def test_options_come_from_the_environment_too(address):
 
 def test_the_two_services_run_as_commands_of_their_own(zoo):
     verifier = ("verifier", "--model", zoo.target, *FREE_PORTS)
-    log = r"(?s)KV capacity of \d+ tokens.*clients on (\S+) and drafters on (\S+)\n"
+    log = r'(?s)KV capacity of \d+ tokens.*clients on (\S+) and drafters on (\S+)"'
     with started(*verifier, until=log) as (first, _, ports):
         drafter = ("drafter", "--draft-model", zoo.draft, "--verifier", ports[2], "--fixed-budget")
         with started(*drafter, "--max-nodes", 1, until="drafting for") as (second, _, _):

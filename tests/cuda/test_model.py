@@ -73,3 +73,13 @@ def test_a_drafted_batch_gives_transformers_tokens_and_a_seeds_plain_ones(zoo):
     assert 0 < first.usage.accepted_tokens < first.usage.draft_tokens
     assert second.usage.accepted_tokens
     assert moves
+
+
+def test_a_pass_is_timed_by_events_and_never_waited_for(zoo, gpu, monkeypatch):
+    pair, steps = Lockstep(zoo.target, encoded=False, prefill_chunk=8, **SMALL), []
+    pair.engine.on_step = steps.append
+    monkeypatch.setattr(type(gpu), "synchronize", lambda _: pytest.fail("it waited"))
+    # No clock gives a pass that ends 5 s before it starts.
+    monkeypatch.setattr(type(gpu.event()), "elapsed_time", lambda *_: -5000)
+    pair.run(greedy(PROMPT, 2, profile=True))
+    assert [round(step.forwarded - step.start) for step in steps] == [-5, -5]

@@ -49,8 +49,9 @@ async def _running(serve, settings, random, *, until_ready=True):
 
 def running_verifier(name, *, until_ready=True, draft_timeout=60, overlap=Overlap.OFF, **options):
     ports = {each: options.pop(each, 0) for each in ("port", "draft_port", "http_port")}
+    own = ports | {"max_step_spans": options.pop("max_step_spans", VerifierSettings.max_step_spans)}
     settings = VerifierSettings(
-        ModelSettings(name, **options), **ports, draft_timeout=draft_timeout, overlap=overlap
+        ModelSettings(name, **options), **own, draft_timeout=draft_timeout, overlap=overlap
     )
     return _running(verifier.serve, settings, Random(1), until_ready=until_ready)
 

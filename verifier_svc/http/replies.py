@@ -74,8 +74,8 @@ class Reply(ABC):
 class ChatReply(Reply):
     ID_PREFIX, WHOLE, PART = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: str, *, samples: int, logprobs: bool) -> None:
-        super().__init__(model, samples=samples, logprobs=logprobs)
+    def __init__(self, request_id: str, model: str, *, samples: int, logprobs: bool) -> None:
+        super().__init__(request_id, model, samples=samples, logprobs=logprobs)
         self._begun: set[int] = set()
 
     def parts(self, chunk: Chunk) -> Iterator[Json]:
@@ -105,8 +105,8 @@ class ChatReply(Reply):
 class CompletionReply(Reply):
     ID_PREFIX, WHOLE, PART = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, *, samples: int, logprobs: bool) -> None:
-        super().__init__(model, samples=samples, logprobs=logprobs)
+    def __init__(self, request_id: str, model: str, *, samples: int, logprobs: bool) -> None:
+        super().__init__(request_id, model, samples=samples, logprobs=logprobs)
         # For each choice, the whole characters in its tokens so far.
         self._lengths = Counter[int]()
         self._decoders: dict[int, Any] = defaultdict(

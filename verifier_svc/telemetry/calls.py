@@ -171,7 +171,7 @@ class Call:
         }
 
     def _end_span(self) -> None:
-        """A step's tokens are sent before its rollback, so its spans may have been still to come."""
+        """A step's tokens are sent before its rollback, so its spans can follow them."""
         now = time.perf_counter()
         for sequence, trail in self._trails.items():
             trail.close(sequence, now)
