@@ -14,6 +14,7 @@ x-environment: &environment
   HF_TOKEN: ${HF_TOKEN:-}
   # Jaeger takes no metrics, so the endpoint is for traces alone.
   OTEL_EXPORTER_OTLP_TRACES_ENDPOINT: http://jaeger:4317
+  no_grpc_proxy: jaeger # Docker may put a proxy in the environment
 
 x-health: &health
   interval: 10s
@@ -51,6 +52,7 @@ services:
   jaeger:
     image: jaegertracing/jaeger:2.15.0
     restart: unless-stopped
+    mem_limit: 2g # traces are kept in memory, and must not take the models'
     ports:
       - 127.0.0.1:16686:16686
       - 127.0.0.1:4317:4317

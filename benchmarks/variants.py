@@ -30,7 +30,6 @@ class What(StrEnum):
     USELESS = "useless"
     PARTS = "parts"
     METHODS = "methods"
-    TRACING = "tracing"
 
 
 class Variants:

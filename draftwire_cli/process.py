@@ -19,7 +19,7 @@ import uvloop
 
 from drafter_svc import server as drafter
 from drafter_svc.settings import DrafterSettings
-from draftwire.errors import DraftwireError
+from draftwire.errors import DraftwireError, first_line
 from draftwire.service import Report, Status, first_to_end
 from draftwire.telemetry.logs import start_logging
 from draftwire_cli import in_process
@@ -49,8 +49,8 @@ def run_service(
         code = 0
     except DraftwireError as error:
         fail(error)
-    except Exception:
-        logging.exception("the %s failed", role_of(settings))
+    except Exception as error:
+        logging.exception("the %s failed: %s", role_of(settings), first_line(error))
     # A normal exit would wait for the model thread, which may be in the middle of a download.
     os._exit(code)
 

@@ -111,7 +111,7 @@ class DrafterPool:
     def why_undrafted(self, sequence: Sequence, seat: Seat | None) -> Undrafted:
         if sequence.request.plain:
             return Undrafted.PLAIN
-        if not self.links:
+        if not self.links or (sequence.budget and not seat):  # or lost the one that it asked
             return Undrafted.NO_DRAFTER
         if seat and seat.answer:
             return Undrafted.NO_GUESS

@@ -9,6 +9,14 @@ groups:
         annotations:
           summary: The verifier does not answer.
 
+      # /metrics answers while the model loads, and the engine's series appear only after that.
+      - alert: DraftwireNotLoaded
+        expr: up{job="verifier"} unless on (instance) draftwire_drafters
+        for: 30m
+        labels: { severity: critical }
+        annotations:
+          summary: The verifier has not loaded its model.
+
       - alert: DraftwireNoDrafter
         expr: draftwire_drafters == 0
         for: 2m

@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+import traceback
 from datetime import UTC, datetime
 
 PACKAGES = ("draftwire", "draftwire_cli", "verifier_svc", "drafter_svc")
@@ -23,11 +24,18 @@ class Lines(logging.Formatter):
             "message": record.getMessage(),
         }
         fields = getattr(record, "fields", {})
-        failure = {"exception": self.formatException(record.exc_info)} if record.exc_info else {}
+        error = record.exc_info[1] if record.exc_info else None
+        failure = {"exception": _without_messages(error)} if error else {}
         if self._as_json:
             return json.dumps(head | fields | failure)
         line = " ".join([*head.values(), *(f"{name}={value}" for name, value in fields.items())])
         return "\n".join([line.encode("unicode_escape").decode(), *failure.values()])
+
+
+def _without_messages(error: BaseException) -> str:
+    """The traceback of an error and of its cause. A message might quote a request."""
+    own = "".join([*traceback.format_tb(error.__traceback__), type(error).__name__])
+    return f"{_without_messages(error.__cause__)}\n{own}" if error.__cause__ else own
 
 
 def start_logging(role: str, level: int) -> None:

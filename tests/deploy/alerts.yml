@@ -15,6 +15,19 @@ tests:
           - exp_labels: { job: verifier, instance: down, severity: critical }
             exp_annotations: { summary: The verifier does not answer. }
 
+  - name: not loaded
+    interval: 1m
+    input_series:
+      - { series: 'up{job="verifier", instance="looping"}', values: 1x10 0 1x10 0 1x20 }
+      - { series: 'up{job="verifier", instance="downloaded"}', values: 1x40 }
+      - { series: 'draftwire_drafters{job="verifier", instance="downloaded"}', values: _x20 0x20 }
+    alert_rule_test:
+      - eval_time: 35m
+        alertname: DraftwireNotLoaded
+        exp_alerts:
+          - exp_labels: { job: verifier, instance: looping, severity: critical }
+            exp_annotations: { summary: The verifier has not loaded its model. }
+
   - name: no drafter
     interval: 1m
     input_series:

@@ -1,6 +1,8 @@
 import json
 import logging
 
+import pytest
+
 from draftwire.telemetry.logs import Lines
 
 RECORD = logging.makeLogRecord(
@@ -22,3 +24,13 @@ def test_a_record_is_one_json_object_on_one_line():
 
 def test_a_terminal_gets_no_control_characters():
     assert Lines("verifier", as_json=False).format(RECORD).endswith('drafter a\\n"b\\x1b code=OK')
+
+
+def test_an_exception_is_logged_without_its_messages():
+    secret = "swordfish"
+    with pytest.raises(ValueError, match=secret) as caught:
+        raise ValueError(secret) from KeyError(secret)
+    record = logging.makeLogRecord({"exc_info": (caught.type, caught.value, caught.tb)})
+    logged = json.loads(Lines("verifier", as_json=True).format(record))["exception"]
+    assert all(each in logged for each in ("KeyError", "ValueError", __file__))
+    assert secret not in logged

@@ -116,3 +116,16 @@ def test_a_step_without_a_tree_has_its_reason(zoo, monkeypatch, case, reasons):
             attached.settle = lambda: None
     run.run(greedy(PROMPT, 12, plain=case == "plain"))
     assert set(seen[3:-2]) == reasons
+
+
+def test_a_lost_drafter_and_a_short_answer_are_not_put_down_to_the_planner(zoo):
+    run, seen = Lockstep(zoo.target), []
+    run.engine.on_step = lambda step: seen.extend(part.undrafted for part in step.parts)
+    lost = run.attach(ScriptedDrafter([]))
+    run.submit(greedy(PROMPT, 4))
+    run.turn()
+    assert run.engine.turn() > 0
+    lost.leave()
+    run.attach(ScriptedDrafter([]), max_sequences=0)
+    run.run()
+    assert seen == [None, "no_drafter", "ending", "ending"]

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import math
 import os
 import socket
 import threading
+import time
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from itertools import pairwise
@@ -18,9 +20,12 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 
 from benchmarks.collector import collecting
+from drafter_svc.methods.model import ModelDrafter
 from draftwire import AsyncClient, Guide, Message, Request, RequestError, Sampling
+from draftwire.cpu.sampling import CpuSampler
 from draftwire.errors import StartupError
 from draftwire.http import serving
+from draftwire.model.runner import ModelRunner
 from draftwire.telemetry.logs import Lines
 from draftwire.telemetry.providers import Telemetry
 from draftwire.v1.generation_pb2 import GenerateRequest
@@ -29,6 +34,7 @@ from tests.support.lockstep import greedy
 from tests.support.models import stock_greedy
 from tests.support.services import draftwire, running_drafter, running_verifier
 from tests.support.telemetry import CALLER_SPAN, CALLER_TRACE, TRACEPARENT, roots
+from verifier_svc.sequence import Sequence
 from verifier_svc.settings import Overlap
 from verifier_svc.telemetry.trails import StepCap
 
@@ -146,6 +152,44 @@ async def test_each_sample_has_its_own_steps(zoo, collector):
     samples = [step.attributes["draftwire.sample"] for step in request.named("step")]
     assert [samples.count(0), samples.count(1)] == [each.usage.steps - 1 for each in answers]
     assert request.attributes["gen_ai.usage.output_tokens"] == 60
+    assert request.attributes["gen_ai.usage.input_tokens"] == len(PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("cls", "method", "spans"),
+    [
+        (ModelDrafter, "draft", ["draft", "wait_for_tree"]),
+        (ModelRunner, "forward", ["forward"]),
+        (CpuSampler, "verify", ["verify"]),
+        (Sequence, "commit", ["rollback"]),
+    ],
+    ids=["draft", "forward", "verify", "rollback"],
+)
+async def test_a_delay_shows_in_the_span_of_its_phase(
+    zoo, collector, monkeypatch, cls, method, spans
+):
+    work = getattr(cls, method)
+    async with pair(zoo) as (_, client):
+        with monkeypatch.context() as patch:
+            patch.setattr(cls, method, lambda *args: time.sleep(0.03) or work(*args))
+            await client.generate(greedy(PROMPT, 60))
+    [request] = roots(collector.traces.requests)
+    drafted = [
+        child for step in request.named("step") if step.named("draft") for child in step.children
+    ]
+    for name in spans:
+        assert min(each.end - each.start for each in drafted if each.name == name) >= 29e6
+
+
+async def test_the_log_gives_the_cause_of_our_own_failure(zoo, monkeypatch, caplog):
+    forward = ModelRunner.forward
+    async with running_verifier(zoo.target) as ports, AsyncClient(ports["--port"]) as client:
+        monkeypatch.setattr(ModelRunner, "forward", lambda *args: forward(*args) * math.nan)
+        with pytest.raises(RequestError):
+            await client.generate(greedy(PROMPT, 5))
+    [fields] = [each.fields for each in caplog.records if each.message == "request ended"]
+    assert "not finite" in fields["cause"]
+    assert fields["prompt_tokens"] == len(PROMPT)
 
 
 async def test_steps_past_the_cap_are_counted_and_leave_no_orphan(zoo, collector, monkeypatch):

@@ -10,7 +10,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import grpc
@@ -86,6 +86,8 @@ class Call:
             start_time=self._timeline.nanoseconds(self._start),
         )
         self._samples: dict[int, _Sample] = {}
+        self._prompts: dict[int, int] = {}  # their lengths, by the index of their first sample
+        self._cause: dict[str, str] = {}
         self._trails: dict[Sequence, Trail] = {}
         self._cap = StepCap(calls.cap)
         self._after_steps: Callable[[Callable[[], None]], object] = lambda work: work()
@@ -94,6 +96,9 @@ class Call:
         self, sequences: list[Sequence], between_steps: Callable[[Callable[[], None]], object]
     ) -> None:
         """Before they are queued. `between_steps` runs its argument on the model thread."""
+        for index, sequence in enumerate(sequences):
+            if not sequence.rules.sample_index:
+                self._prompts[index] = sequence.usage.prompt_tokens
         if not self._span.is_recording():
             return
         self._span.set_attributes(_settings(sequences[0].request))
@@ -109,23 +114,23 @@ class Call:
         sample.last_at, sample.usage = now, progress.usage
         sample.finish_reason = progress.finish_reason
 
-    def fail(self, code: Code) -> None:
-        """The first failure is the cause."""
+    def fail(self, code: Code, cause: str = "") -> None:
+        """The first failure counts. Only our own faults have a cause that quotes no request."""
         if self._code == Code.OK:
-            self._code = code
+            self._code, self._cause = code, {"cause": cause} if code == Code.INTERNAL else {}
 
     @contextmanager
     def noting_failure(self) -> Iterator[None]:
         try:
             yield
         except RequestError as error:
-            self.fail(error.code)
+            self.fail(error.code, str(error))
             raise
         except (asyncio.CancelledError, GeneratorExit):
             self.fail(Code.CANCELLED)
             raise
-        except Exception:
-            self.fail(Code.INTERNAL)
+        except Exception as error:
+            self.fail(Code.INTERNAL, type(error).__name__)
             raise
 
     def end(self) -> None:
@@ -135,11 +140,20 @@ class Call:
         self._calls.duration.record(seconds, self._names | failure)
         if samples and not failure:
             self._record_latencies()
-        usage = sum((each.usage for each in samples), Usage())
+        usage = self._usage()
         self._log(seconds, usage)
         if self._span.is_recording():
             self._span.set_attributes(failure | self._outcome(usage))
             self._after_steps(self._end_span)
+
+    def _usage(self) -> Usage:
+        """A prompt counts once, however many samples it has."""
+        firsts = [each for index, each in self._samples.items() if index in self._prompts]
+        return replace(
+            sum((each.usage for each in self._samples.values()), Usage()),
+            prompt_tokens=sum(self._prompts.values()),
+            cached_tokens=sum(each.usage.cached_tokens for each in firsts),
+        )
 
     def _record_latencies(self) -> None:
         first = min(each.first_at for each in self._samples.values())
@@ -156,7 +170,7 @@ class Call:
             "seconds": round(seconds, 3),
         }
         level = logging.ERROR if self._code == Code.INTERNAL else logging.INFO
-        log.log(level, "request ended", extra={"fields": fields | vars(usage)})
+        log.log(level, "request ended", extra={"fields": fields | self._cause | vars(usage)})
 
     def _outcome(self, usage: Usage) -> dict[str, Any]:
         reasons = [self._samples[index].finish_reason for index in sorted(self._samples)]
