@@ -96,7 +96,7 @@ class DrafterPool:
         news = {link: self._news(link, load) for link in self.links}
         seated = self.seats()
         if unseated := [each for each in running if not each.request.plain and each not in seated]:
-            gains = {link: planner.gain(load) for link, planner in self.links.items()}
+            gains = {link: e.gain(load) * e.promise(load) for link, e in self.links.items()}
             for sequence in unseated:
                 if able := [link for link in gains if self._pays(link, sequence, gains[link])]:
                     link = min(able, key=lambda each: len(each.seats))

@@ -15,6 +15,7 @@ HOPE = 0.8  # the chance that a good draft's node is right
 ALLOWANCE = 3.0  # the tokens that a trial may lose, times the root of the batch's size
 MOST_SAVED = 10  # allowances
 FIRST_REST, LONGEST_REST = 16, 1024  # steps
+FEWEST_STEPS, LEAST_PROMISE = 8, 0.05
 FORGETTING = 0.05  # for each step
 
 
@@ -73,6 +74,11 @@ class Planner:
         passes = self._costs.seconds(count + load.drafted * depths, count, load.context)
         per_token = passes / (count + load.drafted * (np.cumsum(HOPE**depths) - 1))
         return float(per_token[0] - per_token.min()) * count / load.drafted
+
+    def promise(self, load: Load) -> float:
+        """The share of `gain` that its record at this batch size gives reason to expect."""
+        account = self._account(load)
+        return min(1, max(LEAST_PROMISE, account.accepted)) if account.steps >= FEWEST_STEPS else 1
 
     def gains_by_turns(self, load: Load) -> bool:
         """Whether two passes of half the batch cost less than one pass and the wait for trees."""

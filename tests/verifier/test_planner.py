@@ -107,6 +107,14 @@ def test_a_probe_brings_a_draft_back_once_it_is_good():
     assert world.run(200) > 0.95 * world.best_rate
 
 
+def test_a_poor_record_lowers_the_promise_at_that_batch_size_alone():
+    poor, good = (World(cpu, 1, chance, claimed=0.8) for chance in (0, 0.8))
+    for world in (poor, good):
+        world.run(200)
+    assert 0 < poor.planner.promise(poor.load) < 0.1
+    assert good.planner.promise(good.load) == poor.planner.promise(Load(8, 8, 100)) == 1
+
+
 def test_a_round_trip_that_eats_the_gain_stops_the_drafting():
     world = World(gpu, 1, chance=0.6, trip=0.05)
     world.run(400)
