@@ -13,13 +13,16 @@ protoc = $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/draftwire/v1/*.proto
 
-.PHONY: run test baselines check check-install gpu-check format stubs install
+.PHONY: run test soak baselines check check-install gpu-check format stubs install
 
 run: install
 	$(BIN)/draftwire generate --color "$(PROMPT)"
 
 test: install .venv/references
 	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+soak: install
+	$(BIN)/python -m tests.faults.soak $(OPTIONS)
 
 baselines: install
 	$(BIN)/python -m tests.baselines.regenerate

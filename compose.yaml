@@ -11,6 +11,7 @@ x-draftwire: &draftwire
 
 x-environment: &environment
   DRAFTWIRE_MODEL: ${DRAFTWIRE_MODEL:?name the target model in .env}
+  DRAFTWIRE_DRAFT_TOKEN: ${DRAFTWIRE_DRAFT_TOKEN:-}
   HF_TOKEN: ${HF_TOKEN:-}
   # Jaeger takes no metrics, so the endpoint is for traces alone.
   OTEL_EXPORTER_OTLP_TRACES_ENDPOINT: http://jaeger:4317
@@ -24,10 +25,13 @@ x-health: &health
 services:
   verifier:
     <<: *draftwire
-    command: verifier --host 0.0.0.0 --port 50051 --draft-port 50052 --http-port 8000
+    # Only compose's own network reaches the draft port.
+    command: verifier --host 0.0.0.0 --port 50051 --draft-port 50052 --http-port 8000 --trust-network
+    stop_grace_period: 40s # beyond --shutdown-grace
     environment:
       <<: *environment
       DRAFTWIRE_REVISION: ${DRAFTWIRE_REVISION:-}
+      DRAFTWIRE_API_KEY: ${DRAFTWIRE_API_KEY:-}
     # The draft port sees every prompt, so it is not published.
     ports:
       - 127.0.0.1:50051:50051

@@ -11,7 +11,8 @@ from dataclasses import replace
 
 from draftwire import DraftwireError
 from draftwire_cli.launcher import News, Services, child, launch
-from draftwire_cli.options import PRIVATE_PORTS, PairOptions
+from draftwire_cli.listening import PRIVATE_PORTS
+from draftwire_cli.options import PairOptions
 
 
 @contextmanager

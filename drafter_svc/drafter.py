@@ -56,6 +56,10 @@ class Drafter(ABC):
     hardware: tuple[str, ...] = ()  # as in the hello
     max_context: int  # the most tokens that a sequence and its tree may hold together
 
+    def held_pages(self) -> int:
+        """Of its KV cache, for the metrics. Any thread may ask."""
+        return 0
+
     @abstractmethod
     def open(self, sequence: Sequence) -> None:
         """Takes a sequence on, without yet doing any work for it."""

@@ -233,7 +233,7 @@ class Engine:
         self.session = session
 
     def turn(self) -> float | None:
-        """Returns how long to wait for news, as ModelThread.run describes."""
+        """Returns how long to wait for news, as a ModelThread takes it."""
         if self.session and self.session.work():
             return 0
         return GRAMMAR_POLL if self.session and self.session.compiling else None

@@ -13,7 +13,9 @@ from drafter_svc.link import VerifierLink
 from drafter_svc.loading import load_drafter
 from drafter_svc.settings import DrafterSettings
 from draftwire.grammar.compiler import GrammarCompiler
-from draftwire.service import Listener, ModelThread, Report, Status, first_to_end
+from draftwire.listener import Listener
+from draftwire.model_thread import ModelThread
+from draftwire.service import Report, Status, first_to_end
 from draftwire.speculation import Hello
 
 if TYPE_CHECKING:
@@ -28,23 +30,25 @@ async def serve(
     """Drafts until cancelled. `random` makes the draws for unseeded requests."""
     from draftwire.telemetry.providers import Telemetry  # slow to import, for a client
 
-    listener, thread, loaded = Listener(), ModelThread(), asyncio.Event()
+    listener, thread, loaded = Listener(), ModelThread(settings.model.step_timeout), asyncio.Event()
     async with AsyncExitStack() as stack:
         telemetry = await stack.enter_async_context(Telemetry("drafter"))
-        ports = {"--port": listener.listening(settings.host, settings.port, "--port")}
+        await stack.enter_async_context(thread)
+        host, tls = settings.host, settings.tls
+        ports = {"--port": listener.listening(host, settings.port, "--port", tls)}
         if settings.http_port is not None:
             from drafter_svc.http import application
             from draftwire.http import serving
 
             app = application(loaded.is_set)
-            ports["--http-port"] = serving(app, telemetry, settings.host, settings.http_port)
+            ports["--http-port"] = serving(app, telemetry, host, settings.http_port, tls)
         addresses = {name: await stack.enter_async_context(each) for name, each in ports.items()}
         report(Status("starting", addresses=addresses))
         log.info("loading %s; health is on %s", settings.name, " and ".join(addresses.values()))
         engine = await thread.load(partial(load_engine, settings, report, telemetry))
         await listener.set_serving()
         loaded.set()
-        link = VerifierLink(settings.verifier, engine, thread, np.random.default_rng(random))
+        link = VerifierLink(settings, engine, thread, np.random.default_rng(random))
         await first_to_end(thread.run(engine.turn), link.run(report))
 
 

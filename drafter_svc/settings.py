@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from draftwire.errors import StartupError
+from draftwire.secret import Secret
 from draftwire.settings import ModelSettings, require_range
+from draftwire.tls import Tls
 from draftwire.tree import MAX_NODES
 
 PROPOSAL_TOKENS = 32  # a draft distribution is cut to this many of its likeliest tokens
@@ -76,12 +78,15 @@ class DrafterSettings:
     host: str = "127.0.0.1"
     port: int = 0
     http_port: int | None = None
+    tls: Tls | None = None  # of its own ports
+    verifier_tls: Tls | None = None
+    token: Secret | None = None
 
     def __post_init__(self) -> None:
         require_range("--port", self.port, 0, 65535)
         require_range("--http-port", self.http_port, 0, 65535)
         host, _, port = self.verifier.rpartition(":")
-        if not (host and port.isdecimal() and 0 < int(port) <= 65535):
+        if host != "unix" and not (host and port.isdecimal() and 0 < int(port) <= 65535):
             raise StartupError(f"--verifier must be HOST:PORT, not {self.verifier!r}")
         if self.is_lookup and self.model.name:
             raise StartupError(f"--method {self.method} takes no --draft-model")

@@ -19,6 +19,11 @@ class TelemetryObserver(Observer):
             [lambda _: [Observation(len(each.sequences) if (each := engine.session) else 0)]],
             description="The sequences that are open on a drafter.",
         )
+        telemetry.meter.create_observable_gauge(
+            "draftwire.drafter.held_pages",
+            [lambda _: [Observation(engine.drafter.held_pages())]],
+            description="The KV pages that those sequences hold.",
+        )
 
     def worked(self, work: Work) -> None:
         self._durations.record(work.end - work.start, {"phase": work.phase})

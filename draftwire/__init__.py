@@ -17,6 +17,7 @@ from draftwire.generation import (
 )
 from draftwire.guide import Guide
 from draftwire.sampling import Sampling
+from draftwire.tls import Tls
 
 if TYPE_CHECKING:
     from draftwire.client import AsyncClient, Client
@@ -44,5 +45,6 @@ __all__ = [
     "Request",
     "RequestError",
     "Sampling",
+    "Tls",
     "Usage",
 ]

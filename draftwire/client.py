@@ -7,27 +7,33 @@ from typing import Self
 import grpc
 from opentelemetry import propagate
 
+from draftwire.channels import async_channel, blocking_channel
 from draftwire.errors import RequestError, require
 from draftwire.generation import Chunk, Completion, ModelInfo, Request
+from draftwire.secret import Secret, metadata_of
+from draftwire.tls import Tls
 from draftwire.v1.generation_pb2 import GetModelInfoRequest
 from draftwire.v1.generation_pb2_grpc import GenerationServiceStub
 from draftwire.wire.generation import decode_chunk, decode_model_info, encode_request
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
-# gRPC would otherwise send even loopback traffic to the environment's http_proxy.
-CHANNEL_OPTIONS = (("grpc.enable_http_proxy", 0),)
 
 
 class Client:
     """A blocking client, which threads may share. Failures raise RequestError."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None
+    ) -> None:
+        self._key = _key(api_key)
+        self._channel = blocking_channel(address, tls)
         self._stub = GenerationServiceStub(self._channel)
 
     def stream(self, request: Request, *, timeout: float | None = None) -> Generator[Chunk]:
         """Yields the answer as it is made. Closing the generator cancels the request."""
-        call = self._stub.Generate(encode_request(request), timeout=timeout, metadata=_trace())
+        call = self._stub.Generate(
+            encode_request(request), timeout=timeout, metadata=self._key + _trace()
+        )
         try:
             with _failures():
                 yield from map(decode_chunk, call)
@@ -44,7 +50,7 @@ class Client:
     def model_info(self, *, timeout: float | None = None) -> ModelInfo:
         with _failures():
             return decode_model_info(
-                self._stub.GetModelInfo(GetModelInfoRequest(), timeout=timeout)
+                self._stub.GetModelInfo(GetModelInfoRequest(), timeout=timeout, metadata=self._key)
             )
 
     def close(self) -> None:
@@ -60,8 +66,11 @@ class Client:
 class AsyncClient:
     """The same for asyncio. Make it inside the event loop that uses it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None
+    ) -> None:
+        self._key = _key(api_key)
+        self._channel = async_channel(address, tls)
         self._stub = GenerationServiceStub(self._channel)
 
     async def stream(
@@ -71,7 +80,9 @@ class AsyncClient:
         timeout: float | None = None,  # noqa: ASYNC109 - a gRPC deadline, which the server sees
     ) -> AsyncGenerator[Chunk]:
         """Yields the answer as it is made. Closing the generator cancels the request."""
-        call = self._stub.Generate(encode_request(request), timeout=timeout, metadata=_trace())
+        call = self._stub.Generate(
+            encode_request(request), timeout=timeout, metadata=self._key + _trace()
+        )
         try:
             with _failures():
                 async for message in call:
@@ -102,7 +113,9 @@ class AsyncClient:
         timeout: float | None = None,  # noqa: ASYNC109 - a gRPC deadline, which the server sees
     ) -> ModelInfo:
         with _failures():
-            call = self._stub.GetModelInfo(GetModelInfoRequest(), timeout=timeout)
+            call = self._stub.GetModelInfo(
+                GetModelInfoRequest(), timeout=timeout, metadata=self._key
+            )
             return decode_model_info(await call)
 
     async def close(self) -> None:
@@ -113,6 +126,10 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def _key(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    return metadata_of(Secret("api_key", api_key) if api_key else None)
 
 
 def _trace() -> tuple[tuple[str, str], ...]:

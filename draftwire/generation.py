@@ -12,10 +12,7 @@ from draftwire.sampling import Sampling
 
 FinishReason = Literal["stop", "length"]
 
-MAX_SAMPLES = 128
-MAX_LOGPROBS = 20
-MAX_STOPS = 64
-MAX_STOP_LENGTH = 1024
+INT32_MAX = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -49,13 +46,12 @@ class Request:
         object.__setattr__(self, "stop", stops)
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))
         require("guide", type(self.guide).__name__, isinstance(self.guide, Guide | None), "a Guide")
+        require("the length of a stop string", 0, all(stops), "at least 1")
         for name, value, low, high in (
-            ("max_tokens", self.max_tokens, 1, 2**31 - 1),
-            ("min_tokens", self.min_tokens, 0, self.max_tokens or 2**31 - 1),
-            ("logprobs", self.logprobs, 0, MAX_LOGPROBS),
-            ("samples", self.samples, 1, MAX_SAMPLES),
-            ("the number of stop strings", len(stops), 0, MAX_STOPS),
-            *(("the length of a stop string", len(each), 1, MAX_STOP_LENGTH) for each in stops),
+            ("max_tokens", self.max_tokens, 1, INT32_MAX),
+            ("min_tokens", self.min_tokens, 0, self.max_tokens or INT32_MAX),
+            ("logprobs", self.logprobs, 0, INT32_MAX),
+            ("samples", self.samples, 1, INT32_MAX),
         ):
             require(name, value, value is None or low <= value <= high, f"from {low} to {high}")
 

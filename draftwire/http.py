@@ -10,26 +10,28 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 
 from draftwire.service import binding, join_address
 from draftwire.telemetry.providers import Telemetry
+from draftwire.tls import Tls, ssl_context
 
 log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
 async def serving(
-    app: web.Application, telemetry: Telemetry, host: str, port: int
+    app: web.Application, telemetry: Telemetry, host: str, port: int, tls: Tls | None = None
 ) -> AsyncIterator[str]:
     """Serves for the length of the block, and gives the address. Port 0 picks a free one."""
     app.router.add_get("/metrics", make_aiohttp_handler(telemetry.registry))
     log.addFilter(_quotes_no_request)
-    # A client that hangs up cancels its handler, which frees its sequences. To aiohttp, a
-    # shutdown timeout of 0 means none.
+    # A client that hangs up cancels its handler, which frees its sequences.
     runner = web.AppRunner(
-        app, handler_cancellation=True, logger=log, access_log=None, shutdown_timeout=0.01
+        app, handler_cancellation=True, logger=log, access_log=None, shutdown_timeout=0.5
     )
     await runner.setup()
     try:
         async with binding(host, port, "--http-port") as host:
-            await web.TCPSite(runner, host, port).start()
+            await web.TCPSite(
+                runner, host, port, ssl_context=ssl_context(tls) if tls else None
+            ).start()
         yield join_address(host, runner.addresses[0][1])
     finally:
         await runner.cleanup()

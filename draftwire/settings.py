@@ -28,6 +28,7 @@ class ModelSettings:
     memory_fraction: float | None = None
     prefill_chunk: int | None = None
     prefix_cache: bool = True
+    step_timeout: float = 300.0
     int8: bool = False  # for a draft only: a CPU then rounds its matrices to 8 bits
 
     def __post_init__(self) -> None:
@@ -40,6 +41,7 @@ class ModelSettings:
         require_range("--max-context", self.max_context, 2)
         require_range("--max-batch", self.max_batch, 1)
         require_range("--prefill-chunk", self.prefill_chunk, 1)
+        require_range("--step-timeout", self.step_timeout, 0.1)
 
 
 def require_range(option: str, value: float | None, low: float, high: float = 2**31 - 1) -> None:

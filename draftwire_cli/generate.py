@@ -13,6 +13,7 @@ from typer import Argument, Option, style
 
 from draftwire import Chunk, Client, Completion, Message, RequestError
 from draftwire_cli import options
+from draftwire_cli.access import ApiKeyOptions, DiallingOptions
 from draftwire_cli.request import RequestOptions
 from draftwire_cli.terminal import console, launch_with_progress, printable
 from draftwire_cli.timing import Stopwatch, Timing
@@ -24,6 +25,8 @@ def generate(
     address: Annotated[
         str | None, Option(help="Ask the verifier at HOST:PORT, and start no services.")
     ] = None,
+    api_key: ApiKeyOptions,
+    dialling: DiallingOptions,
     asked: RequestOptions,
     raw: options.Raw = False,
     json: Annotated[bool, Option("--json", help="Print the answer as one JSON object.")] = False,
@@ -37,9 +40,11 @@ def generate(
         console.print(f"the model and tree options are ignored: {address} has its own")
     chunks: list[Chunk] = []
     with ExitStack() as stack:
+        key, tls = (api_key.secret(), dialling.settings()) if address else (None, None)
         address = address or stack.enter_context(launch_with_progress(pair)).address
         stack.enter_context(_traced())
-        client, stopwatch = stack.enter_context(Client(address)), Stopwatch()
+        client = stack.enter_context(Client(address, api_key=key.text if key else None, tls=tls))
+        stopwatch = Stopwatch()
         try:
             for chunk in client.stream(request):
                 stopwatch.arrived(len(chunk.token_ids))

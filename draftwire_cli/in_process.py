@@ -1,5 +1,9 @@
 """A drafter on the verifier's own model thread: the same messages, with no stream between."""
 
+import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -9,7 +13,8 @@ import numpy as np
 from drafter_svc.server import load_engine
 from drafter_svc.settings import DrafterSettings
 from draftwire.errors import StartupError
-from draftwire.service import Report, Turn
+from draftwire.model_thread import Turn
+from draftwire.service import Report
 from draftwire.speculation import VerifierEvent
 from verifier_svc import server
 from verifier_svc.link import Dismissal, Link, mismatch, welcome_of
@@ -18,6 +23,8 @@ from verifier_svc.settings import VerifierSettings
 if TYPE_CHECKING:
     from draftwire.telemetry.providers import Telemetry
     from verifier_svc.engine import Engine
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,12 +37,12 @@ class InProcess:
         return self.verifier.name
 
 
-async def serve(settings: InProcess, report: Report) -> None:
+async def serve(settings: InProcess, report: Report, stop: asyncio.Event | None = None) -> None:
     from draftwire.telemetry.providers import Telemetry  # slow to import, for a client
 
     async with Telemetry("drafter") as telemetry:
         turn_of = partial(_joined, settings.drafter, report, telemetry)
-        await server.serve(settings.verifier, report, turn_of=turn_of)
+        await server.serve(settings.verifier, report, turn_of=turn_of, stop=stop)
 
 
 def _joined(
@@ -46,12 +53,22 @@ def _joined(
     if reason := mismatch(drafter.hello, verifier.target):
         raise StartupError(f"the verifier refused this drafter: {reason}")
 
+    @contextmanager
+    def expendable() -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            log.exception("the drafter failed, so decoding is plain")
+            drafter.session = None
+            pool.detach(link)
+
     def deliver(news: list[VerifierEvent] | Dismissal) -> None:
-        if isinstance(news, Dismissal):
-            drafter.switch_to(None)
-        else:
-            session.receive(news)
-            drafter.turn()
+        with expendable():
+            if isinstance(news, Dismissal):
+                drafter.switch_to(None)
+            elif drafter.session:
+                session.receive(news)
+                drafter.turn()
 
     link = Link("in this process", replace(drafter.hello, hardware=()), deliver)  # one thread
     welcome, send = welcome_of(verifier.target), partial(pool.receive, link)
@@ -60,7 +77,9 @@ def _joined(
     pool.attach(link)
 
     def turn() -> float | None:
-        waits = verifier.turn(), drafter.turn()
+        waits = [verifier.turn(), 0]
+        with expendable():
+            waits[1] = drafter.turn()
         return min((each for each in waits if each is not None), default=None)
 
     return turn

@@ -3,12 +3,14 @@
 import logging
 import pickle
 import queue
+import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from tempfile import TemporaryDirectory
 
 from drafter_svc.settings import DrafterSettings
 from draftwire.errors import DraftwireError, StartupError
@@ -18,6 +20,7 @@ from draftwire_cli.process import Settings, role_of
 from verifier_svc.settings import VerifierSettings
 
 STOP_SECONDS = 3  # then a child is killed
+FLUSH_SECONDS = 15  # for a verifier's last step and its telemetry
 
 News = queue.SimpleQueue[tuple[Settings, Status | DraftwireError]]
 
@@ -35,6 +38,20 @@ class Services:
             if isinstance(status, DraftwireError):
                 yield role_of(settings), status
 
+    def drain(self, grace: float) -> None:
+        """Stops the verifier first, so that its last answers still have their drafter."""
+        verifier = self.processes["verifier"]
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # only Ctrl-C cuts the grace short
+        verifier.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            try:
+                verifier.wait(grace + FLUSH_SECONDS)
+            except KeyboardInterrupt:
+                verifier.send_signal(signal.SIGINT)
+                verifier.wait(FLUSH_SECONDS)
+        if verifier.returncode:
+            raise _exit_error("verifier", verifier.returncode)
+
 
 @contextmanager
 def launch(
@@ -47,10 +64,14 @@ def launch(
 ) -> Iterator[Services]:
     """Enters once the drafter, if any, has attached. Raises what a child failed with."""
     news: News = queue.SimpleQueue()
-    first: Settings = verifier
-    if drafter and in_process:
-        first, drafter = InProcess(verifier, drafter), None
     with ExitStack() as children:
+        if drafter and verifier.access.tls:
+            # Our own drafter has no certificate that the draft port would take, nor the reverse.
+            private = children.enter_context(TemporaryDirectory())
+            verifier = replace(verifier, draft_socket=f"unix:{private}/draft")
+        first: Settings = verifier
+        if drafter and in_process:
+            first, drafter = InProcess(verifier, drafter), None
         processes = {"verifier": children.enter_context(child(first, log_level, news))}
         address, ready = "", set[str]()
         while ready != processes.keys():
@@ -63,7 +84,12 @@ def launch(
             if settings is first and status.addresses:
                 address = status.addresses["--port"]
                 if drafter:
-                    drafter = replace(drafter, verifier=status.addresses["--draft-port"])
+                    drafter = replace(
+                        drafter,
+                        verifier=verifier.draft_socket or status.addresses["--draft-port"],
+                        token=verifier.access.draft_token,
+                        tls=verifier.access.tls,
+                    )
                     processes["drafter"] = children.enter_context(child(drafter, log_level, news))
         yield Services(address, processes, news)
 

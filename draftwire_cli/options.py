@@ -10,13 +10,13 @@ from typer import Option
 from drafter_svc.settings import NGRAM, DrafterSettings, LookupSettings, Method, TreeLimits
 from draftwire.sampling import Sampling
 from draftwire.settings import Dtype, ModelSettings
+from draftwire_cli.listening import ListeningOptions
 from verifier_svc.settings import Overlap, VerifierSettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Model = Annotated[str, Option(help="The target: a hub name or a folder.")]
-Host = Annotated[str, Option(help="The address to listen on.")]
 OverlapOption = Annotated[
     Overlap, Option(help="Draft while the target runs. auto does, if they share no core or GPU.")
 ]
@@ -42,6 +42,9 @@ class ModelOptions:
     prefix_cache: Annotated[bool, Option(help="Reuse the KV of earlier prompts and answers.")] = (
         ModelSettings.prefix_cache
     )
+    step_timeout: Annotated[
+        float, Option(help="Seconds until a step is taken to hang, which ends the service.")
+    ] = ModelSettings.step_timeout
 
     def settings(self, name: str) -> ModelSettings:
         return ModelSettings(name, **vars(self))
@@ -105,30 +108,6 @@ class DraftingOptions:
                 self.max_depth, self.max_children, self.max_nodes, self.min_score, self.fixed_budget
             ),
         )
-
-
-@dataclass(frozen=True)
-class ListeningOptions:
-    host: Host = VerifierSettings.host
-    port: Annotated[int, Option(help="For clients; 0 picks a free one.")] = VerifierSettings.port
-    draft_port: Annotated[int, Option(help="For drafters, which see every prompt.")] = (
-        VerifierSettings.draft_port
-    )
-    http_port: Annotated[int, Option(help="For the OpenAI API, /health and /metrics.")] = (
-        VerifierSettings.http_port
-    )
-    draft_timeout: Annotated[
-        float, Option(help="Seconds to wait for a tree before dropping its drafter.")
-    ] = VerifierSettings.draft_timeout
-    max_step_spans: Annotated[
-        int, Option(help="Trace this many steps of a request, and after them only slow ones.")
-    ] = VerifierSettings.max_step_spans
-
-    def settings(self, model: ModelSettings, overlap: Overlap) -> VerifierSettings:
-        return VerifierSettings(model, **vars(self), overlap=overlap)
-
-
-PRIVATE_PORTS = ListeningOptions(port=0, draft_port=0, http_port=0)
 
 
 @dataclass(frozen=True, kw_only=True)

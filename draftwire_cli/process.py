@@ -56,17 +56,17 @@ def run_service(
 
 
 async def _serve(settings: Settings, report: Report) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop, hurry, loop = asyncio.Event(), asyncio.Event(), asyncio.get_running_loop()
+    # SIGTERM may come twice, from a supervisor and from the launcher. Only Ctrl-C cuts the grace.
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    loop.add_signal_handler(signal.SIGINT, lambda: (hurry if stop.is_set() else stop).set())
     match settings:
         case VerifierSettings():
-            serving = verifier.serve(settings, report)
-        case DrafterSettings():
-            serving = drafter.serve(settings, report)
+            await first_to_end(verifier.serve(settings, report, stop=stop), hurry.wait())
         case InProcess():
-            serving = in_process.serve(settings, report)
-    await first_to_end(serving, stop.wait())
+            await first_to_end(in_process.serve(settings, report, stop), hurry.wait())
+        case DrafterSettings():
+            await first_to_end(drafter.serve(settings, report), stop.wait())
 
 
 def _run_for_launcher() -> NoReturn:

@@ -10,29 +10,35 @@ from typer import Option
 from drafter_svc.settings import DrafterSettings
 from draftwire.settings import ModelSettings
 from draftwire_cli import options
+from draftwire_cli.access import ClientCa, DiallingOptions, DraftTokenOptions, serving_tls
 from draftwire_cli.launcher import launch
+from draftwire_cli.listening import Host, ListeningOptions
 from draftwire_cli.process import Settings, run_service
 from draftwire_cli.terminal import console, show_error
 from verifier_svc.settings import VerifierSettings
 
 
-def serve(*, pair: options.PairOptions, listening: options.ListeningOptions) -> None:
+def serve(*, pair: options.PairOptions, listening: ListeningOptions) -> None:
     """Run a verifier and a drafter as two processes unless --in-process is given."""
+    listening = replace(listening, draft_host=listening.draft_host or VerifierSettings.host)
     settings = pair.verifier(listening), pair.drafter()
     launching = launch(*settings, in_process=pair.in_process, log_level=logging.INFO)
     with suppress(KeyboardInterrupt), launching as services:
-        console.print(f"ready on {services.address}")
-        for role, error in services.failures():
-            if role == "verifier":
-                raise error
-            show_error(f"{error}, so decoding is plain")
+        try:
+            console.print(f"ready on {services.address}")
+            for role, error in services.failures():
+                if role == "verifier":
+                    raise error
+                show_error(f"{error}, so decoding is plain")
+        except KeyboardInterrupt:  # or SIGTERM
+            services.drain(listening.shutdown_grace)
 
 
 def verifier(
     *,
     model: options.Model = options.DEFAULT_MODEL,
     target: options.ModelOptions,
-    listening: options.ListeningOptions,
+    listening: ListeningOptions,
     overlap: options.OverlapOption = VerifierSettings.overlap,
 ) -> None:
     """Serve the target model. It decodes plainly until a drafter attaches."""
@@ -51,18 +57,25 @@ def drafter(
     target_revision: Annotated[str | None, Option(help="--revision for --model.")] = None,
     drafting: options.DraftingOptions,
     draft: options.ModelOptions,
-    host: options.Host = DrafterSettings.host,
+    host: Host = DrafterSettings.host,
     port: Annotated[int, Option(help="For health checks; 0 picks a free one.")] = (
         DrafterSettings.port
     ),
     http_port: Annotated[
         int | None, Option(help="For /health and /metrics. By default there is none.")
     ] = DrafterSettings.http_port,
+    token: DraftTokenOptions,
+    dialling: DiallingOptions,
+    client_ca: ClientCa = None,
 ) -> None:
     """Guess tokens for a verifier."""
     target = ModelSettings(model, target_revision) if model else None
     settings = drafting.settings(draft.settings(draft_model), target)
-    _run(replace(settings, verifier=verifier, host=host, port=port, http_port=http_port))
+    tls = serving_tls(dialling.tls_cert, dialling.tls_key, client_ca)
+    settings = replace(settings, host=host, port=port, http_port=http_port, tls=tls)
+    _run(
+        replace(settings, verifier=verifier, verifier_tls=dialling.settings(), token=token.secret())
+    )
 
 
 def _run(settings: Settings) -> NoReturn:

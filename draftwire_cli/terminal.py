@@ -10,7 +10,8 @@ from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElaps
 
 from draftwire.service import Status
 from draftwire_cli.launcher import Services, launch
-from draftwire_cli.options import PRIVATE_PORTS, PairOptions
+from draftwire_cli.listening import PRIVATE_PORTS
+from draftwire_cli.options import PairOptions
 from draftwire_cli.process import Settings, role_of
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)

@@ -52,8 +52,11 @@ class DrafterPool:
         self._target, self._features, self._costs = target, features, costs
         self._timeout, self._overlap = settings.draft_timeout, settings.overlap
         self.links: dict[Link, Planner] = {}
+        self._has_timed_out = False
 
     def attach(self, link: Link) -> None:
+        """After a timeout, newcomers start on trial: one that is still slow stalls nothing more."""
+        link.on_trial = self._has_timed_out
         self.links[link] = Planner(self._costs, may_rest=not link.hello.fixed_budget)
         needs = [each.hello.features for each in self.links if each.hello.features]
         self._features.keep(layer for each in needs for layer in each.layers)
@@ -129,12 +132,14 @@ class DrafterPool:
         """
         now, waits = time.monotonic(), []
         for link in list(self.links):
-            due = [s.asked_at for s in link.seats.values() if s.is_due and s.sequence in sequences]
-            if due and (left := min(due) + self._timeout - now) > 0:
-                waits.append(left)
-            elif due:
+            if (since := link.owes_since(sequences)) is None:
+                continue
+            if (left := since + self._timeout - now) <= 0:
                 reason = f"no tree within --draft-timeout ({self._timeout:g} s)"
                 self.detach(link, Dismissal(grpc.StatusCode.DEADLINE_EXCEEDED, reason))
+                self._has_timed_out = True
+            elif not link.on_trial:
+                waits.append(left)
         return min(waits, default=0)
 
     def record(self, load: Load, *, rows: int, wait: float) -> None:

@@ -1,13 +1,15 @@
 """The verifier's step: schedule, run the target, shape, verify, commit."""
 
+import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from random import Random
 from typing import TYPE_CHECKING
 
 import grpc
-from torch import Tensor
+from torch import AcceleratorError, Tensor
 
 from draftwire.errors import RequestError
 from draftwire.generation import Profile, Request, Usage
@@ -30,6 +32,8 @@ from verifier_svc.text import StopFinder, TextStream
 
 if TYPE_CHECKING:
     from draftwire.grammar.state import GrammarState
+
+log = logging.getLogger(__name__)
 
 
 class Engine:
@@ -72,7 +76,7 @@ class Engine:
         )
 
     def turn(self) -> float | None:
-        """Steps if it can. Returns how long to wait for news, as ModelThread.run describes."""
+        """Steps if it can. Returns how long to wait for news, as a ModelThread takes it."""
         self.scheduler.admit()
         load = self.drafters.with_groups(self.scheduler.load())
         self.drafters.update(self.scheduler.running, load)
@@ -98,18 +102,44 @@ class Engine:
         self.target.tap(self._features.layers)
         with device.timing() as forward_end:
             logits = self.target.forward(batch.spans)  # [roots and nodes, vocab]
-        shaped = edited(logits, _edits(batch, logits.shape[1]))
+        shaped = edited(logits, self._edits(batch, logits.shape[1]))
         trees, draws = [each.tree for each in batch.decoding], [*map(_draw, batch.decoding)]
         outcomes = device.sampler.verify(shaped, trees, draws)
         step.forwarded, step.verified = forward_end(), time.perf_counter()
         step.add_to_profiles(self._last)
-        results = zip(batch.decoding, outcomes, batch.roots, strict=True)
-        moves = [self._commit(*each, logits) for each in results]
+        moves = []
+        for sequence, outcome, root in zip(batch.decoding, outcomes, batch.roots, strict=True):
+            if not sequence.ended:
+                with self._failing_alone(sequence):
+                    moves.append(self._commit(sequence, outcome, root, logits))
         self.target.move(moves)
         if self._features.layers:
             self._features.write(batch.spans, self.target.features())
             self._features.move(moves)
         step.end = time.perf_counter()
+
+    def _edits(self, batch: Batch, width: int) -> dict[int, Edits]:
+        """By row of the logits."""
+        edits = {}
+        for sequence, root in zip(batch.decoding, batch.roots, strict=True):
+            if sequence.shaper.active:
+                with self._failing_alone(sequence):
+                    for row, path in enumerate(sequence.tree.token_paths(), root):
+                        edits[row] = sequence.shaper.edits(path, width)
+        return edits
+
+    @contextmanager
+    def _failing_alone(self, sequence: Sequence) -> Iterator[None]:
+        """Around the work for one sequence. A fault of the device or of a pass ends the service."""
+        try:
+            yield
+        except (AcceleratorError, KeyboardInterrupt):
+            raise
+        except BaseException as error:  # a panic in the tokenizer's Rust is no Exception
+            log.exception("a sequence failed")
+            cause = f"the verifier failed on this request, with {type(error).__name__}"
+            sequence.emit(RequestError(cause, grpc.StatusCode.INTERNAL))
+            self.scheduler.end(sequence)
 
     def _rules(self, request: Request, sample_index: int) -> Rules:
         require_tokens("stop_token_ids", request.stop_token_ids, self.target.vocab_size)
@@ -135,7 +165,7 @@ class Engine:
         if progress.tokens:
             if (alternatives := sequence.request.logprobs) is not None:
                 rows = [root + 1 + node for node in (ROOT, *outcome.path)][: len(progress.tokens)]
-                scores = score(logits[rows], progress.tokens, alternatives)
+                scores = score(logits[rows], progress.tokens, min(alternatives, logits.shape[1]))
                 progress = replace(progress, scores=tuple(scores))
             if sequence.request.profile:
                 sequence.profile += Profile(accepted_by_depth=(1,) * progress.accepted)
@@ -148,16 +178,6 @@ class Engine:
         if token is None or progress.finish_reason:
             self.scheduler.end(sequence)
         return moves
-
-
-def _edits(batch: Batch, width: int) -> dict[int, Edits]:
-    """By row of the logits."""
-    return {
-        row: sequence.shaper.edits(path, width)
-        for sequence, root in zip(batch.decoding, batch.roots, strict=True)
-        if sequence.shaper.active
-        for row, path in enumerate(sequence.tree.token_paths(), root)
-    }
 
 
 def _draw(sequence: Sequence) -> Draw:

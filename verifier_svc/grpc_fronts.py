@@ -7,9 +7,10 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from draftwire.errors import ProtocolError, RequestError
-from draftwire.service import sender_to
+from draftwire.model_thread import sender_to
 from draftwire.speculation import VerifierEvent
 from draftwire.v1.generation_pb2 import (
     GenerateRequest,
@@ -43,7 +44,9 @@ class GenerationFront(GenerationServiceServicer):
             with self._calls.answering(headers, chat=bool(request.messages)) as call:
                 context.set_trailing_metadata([(ID_HEADER, call.id)])
                 verifier = require_loaded(self._loaded)
-                async with aclosing(verifier.generate(call, decode_request(request))) as chunks:
+                verifier.limits.require("messages", len(request.messages), "max_messages")
+                asked = await asyncio.to_thread(decode_request, request)
+                async with aclosing(verifier.generate(call, asked)) as chunks:
                     async for chunk in chunks:
                         yield encode_chunk(chunk)
         except RequestError as error:
@@ -72,7 +75,7 @@ class SpeculationFront(SpeculationServiceServicer):
         messages = aiter(request_iterator)
         try:
             hello = wire.decode_hello(await anext(messages, SpeculateRequest()))
-        except ProtocolError as error:
+        except (ProtocolError, DecodeError) as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         verifier = await asyncio.shield(self._loaded)
         target, pool = verifier.engine.target, verifier.engine.drafters
@@ -81,7 +84,7 @@ class SpeculationFront(SpeculationServiceServicer):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, reason)
 
         outbox: asyncio.Queue[list[VerifierEvent] | Dismissal] = asyncio.Queue()
-        link = Link(context.peer(), hello, sender_to(outbox))
+        link = Link(context.peer(), hello, sender_to(outbox.put_nowait))
         verifier.thread.call(pool.attach, link)
         reader = asyncio.create_task(_read(messages, verifier, link))
         try:
@@ -101,7 +104,7 @@ async def _read(messages: AsyncIterator[SpeculateRequest], verifier: Verifier, l
         async for message in messages:
             events = wire.decode_drafter_events(message)
             verifier.thread.call(pool.receive, link, events, time.monotonic())
-    except ProtocolError as error:
+    except (ProtocolError, DecodeError) as error:
         dismissal = Dismissal(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         verifier.thread.call(pool.detach, link, dismissal)
     else:

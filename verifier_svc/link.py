@@ -1,7 +1,7 @@
 """The verifier's end of one drafter's stream: what that drafter knows, and what it owes."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 from weakref import WeakSet
@@ -67,6 +67,7 @@ class Seat:
     assumable: Path = ()  # what it committed, if an early tree may answer it
     answer: Draft | None = None  # the sequence's tree, unless that is a lost drafter's
     latency: float = 0.0  # the answer's
+    tried_at: float = 0.0  # when a drafter on trial was first asked for a tree
     early: dict[Path, Draft] = field(default_factory=dict)  # for the next verdict
 
     @property
@@ -93,6 +94,8 @@ class Link:
     opened: int = 0
     declined: WeakSet[Sequence] = field(default_factory=WeakSet)
     seconds_per_token: float = 0.0  # what catching up has lately taken
+    # On trial, it is asked for trees that are neither awaited nor used, until one comes in time.
+    on_trial: bool = False
 
     @property
     def max_nodes(self) -> int:
@@ -118,7 +121,8 @@ class Link:
     def closes(self, *, resting: bool) -> Iterator[Close]:
         for sequence_id, seat in list(self.seats.items()):
             sequence = seat.sequence
-            if sequence.ended or self._reach(sequence) < 1 or (resting and not seat.is_due):
+            has_left = sequence.ended or (sequence.paused and not sequence.budget)
+            if has_left or self._reach(sequence) < 1 or (resting and not seat.is_due):
                 del self.seats[sequence_id]
                 yield Close(sequence_id, seat.traceparent)
 
@@ -129,9 +133,12 @@ class Link:
             if sequence.usage.steps == seat.step:
                 continue
             path, traceparent = sequence.last_path if seat.answer else (), seat.traceparent
-            seat.offered = seat.ready
+            seat.offered = seat.ready and not self.on_trial
             committed = tuple(sequence.tokens[seat.length :])
-            budget, prices = self._offer(sequence, terms) if seat.ready else (0, None)
+            asked, prices = self._offer(sequence, terms) if seat.ready else (0, None)
+            budget = 0 if self.on_trial else asked
+            if asked != budget:
+                seat.tried_at = seat.tried_at or now
             seat.assumable = committed if budget >= seat.budget > 0 else ()
             seat.length, seat.step = len(sequence.tokens), sequence.usage.steps
             seat.budget, seat.early_trees = budget, terms.early_trees if budget else 0
@@ -141,8 +148,16 @@ class Link:
             seat.early.clear()
             tokens = committed[len(path) :]
             yield Verdict(
-                sequence_id, seat.step, path, tokens, budget, prices, seat.early_trees, traceparent
+                sequence_id, seat.step, path, tokens, asked, prices, seat.early_trees, traceparent
             )
+
+    def owes_since(self, sequences: Collection[Sequence]) -> float | None:
+        """When it was asked for the oldest tree that is due for these, or that its trial needs."""
+        seats = self.seats.values()
+        if self.on_trial:
+            return min((each.tried_at for each in seats if each.tried_at), default=None)
+        due = (each.asked_at for each in seats if each.is_due and each.sequence in sequences)
+        return min(due, default=None)
 
     def receive(self, event: DrafterEvent, *, vocab_size: int, now: float) -> None:
         if event.sequence_id >= self.opened:
@@ -157,6 +172,8 @@ class Link:
                 self.seconds_per_token += excess / (seat.length + REMEMBERED_TOKENS)
             case Decline():
                 self.declined.add(self.seats.pop(event.sequence_id).sequence)
+            case Draft() if self.on_trial:
+                self.on_trial = not seat.tried_at
             case Draft(_, step, tree, assumed) if assumed and step == seat.step + 1:
                 if len(seat.early) >= seat.early_trees:
                     raise ProtocolError(f"more than the {seat.early_trees} early trees allowed")

@@ -13,20 +13,22 @@ def encode_prompt(
     *,
     vocab_size: int,
     max_context: int,
+    max_tokens: int | None = None,
 ) -> list[int]:
-    tokens: list[int]
+    most = min(max_context - 1, max_tokens or max_context)
     if isinstance(prompt, str):
-        tokens = tokenizer.encode(prompt, verbose=False)
+        tokens = _encode(prompt, tokenizer, most, add_special_tokens=True)
     elif prompt and isinstance(prompt[0], Message):
         text = _apply_template(cast(Sequence[Message], prompt), tokenizer)
-        tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        tokens = _encode(text, tokenizer, most, add_special_tokens=False)
     else:
         tokens = list(cast(Sequence[int], prompt))
     if not tokens:
         raise RequestError("the prompt is empty")
-    if len(tokens) >= max_context:
+    if len(tokens) > most:
+        limit = "--max-prompt-tokens" if most == max_tokens else f"the context of {max_context}"
         raise RequestError(
-            f"the prompt's {len(tokens)} tokens leave no room in the context of {max_context}"
+            f"the prompt has at least {len(tokens)} tokens, and {limit} allows {most}"
         )
     require_tokens("the prompt", tokens, vocab_size)
     return tokens
@@ -38,6 +40,20 @@ def require_tokens(field: str, tokens: Collection[int], vocab_size: int) -> None
             raise RequestError(
                 f"token id {token} in {field} is outside the vocabulary of {vocab_size}"
             )
+
+
+def _encode(text: str, tokenizer: Any, most: int, **options: bool) -> list[int]:
+    """The text's tokens, or only those of a start that is far beyond `most` already.
+
+    A cut may break a long token into hundreds, which the margin allows for.
+    """
+    enough = 2 * most + 1024
+    end = 6 * enough  # characters: English has about four to a token
+    while True:
+        tokens: list[int] = tokenizer.encode(text[:end], verbose=False, **options)
+        if end >= len(text) or len(tokens) > enough:
+            return tokens
+        end *= 4
 
 
 def _apply_template(messages: Sequence[Message], tokenizer: Any) -> str:

@@ -39,6 +39,7 @@ class Scheduler:
         self._max_batch, self._prefill_chunk = max_batch, prefill_chunk
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
+        self.parked: set[Sequence] = set()  # paused, with no pages and no place in line
         self._last_group: set[Sequence] = set()
         self.preemptions = 0
 
@@ -51,13 +52,26 @@ class Scheduler:
             sequence.ended = True
             sequence.table.release()
             self._last_group.discard(sequence)
-            (self.running if sequence in self.running else self.waiting).remove(sequence)
+            if sequence in self.parked:
+                self.parked.remove(sequence)
+            else:
+                (self.running if sequence in self.running else self.waiting).remove(sequence)
+
+    def set_paused(self, sequences: list[Sequence], paused: bool) -> None:
+        """Paused ones are parked after the step that they are in. They return first in line."""
+        for sequence in reversed(sequences):
+            sequence.paused = paused
+            if sequence in self.parked and not paused:
+                self.parked.remove(sequence)
+                self.waiting.appendleft(sequence)
 
     def admit(self) -> None:
         """Finds pages for the running sequences' committed tokens, and then for waiting ones.
 
         A sequence that has been asked for a tree has its pages, and keeps them.
         """
+        for sequence in [each for each in self.running if each.paused and not each.budget]:
+            self._preempt(sequence)
         untied = [each for each in self.running if not each.budget]
         served = 0
         while served < len(untied):
@@ -65,8 +79,14 @@ class Scheduler:
                 served += 1
             else:
                 self._preempt(untied.pop())
-        while self.waiting and len(self.running) < self._max_batch and _start(self.waiting[0]):
-            self.running.append(self.waiting.popleft())
+                self.preemptions += 1
+        while self.waiting and len(self.running) < self._max_batch:
+            if self.waiting[0].paused:
+                self.parked.add(self.waiting.popleft())
+            elif _start(self.waiting[0]):
+                self.running.append(self.waiting.popleft())
+            else:
+                break
 
     def load(self) -> Load:
         running = self.running
@@ -115,7 +135,6 @@ class Scheduler:
         """It resumes by prefilling what has left the cache by then, which gives the same KV."""
         sequence.table.release()
         sequence.preempted = True
-        self.preemptions += 1
         self.running.remove(sequence)
         self.waiting.appendleft(sequence)
 

@@ -54,6 +54,7 @@ class Sequence:
     last_path: tuple[int, ...] = ()
     profile: Profile = field(default_factory=Profile)  # kept only if the request asks
     preempted: bool = False  # ever
+    paused: bool = False  # its client is not reading
     ended: bool = False
     queued_at: float = field(default_factory=time.perf_counter)
     started_at: float = 0.0  # when its first pass was made up

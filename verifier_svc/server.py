@@ -1,4 +1,4 @@
-"""Starts the verifier: ports first, so that a busy one fails at once, and then the model."""
+"""Starts the verifier, ports first so that a busy one fails at once, and stops it."""
 
 import asyncio
 import logging
@@ -7,9 +7,9 @@ from operator import attrgetter
 from random import Random, SystemRandom
 from typing import TYPE_CHECKING
 
-from draftwire.service import Listener, ModelThread, Report, Status, Turn
-from draftwire.v1.generation_pb2_grpc import add_GenerationServiceServicer_to_server
-from draftwire.v1.speculation_pb2_grpc import add_SpeculationServiceServicer_to_server
+from draftwire.model_thread import ModelThread, Turn
+from draftwire.service import Report, Status, first_to_end
+from verifier_svc.admission import Admission
 from verifier_svc.settings import VerifierSettings
 from verifier_svc.verifier import Verifier
 
@@ -24,27 +24,22 @@ async def serve(
     report: Report,
     random: Random | None = None,
     turn_of: "Callable[[Engine], Turn]" = attrgetter("turn"),
+    stop: asyncio.Event | None = None,
 ) -> None:
-    """Serves until cancelled. `random` gives unseeded requests their randomness.
+    """Serves until cancelled, or until `stop` is set and the live calls have had their grace.
 
-    `turn_of` runs on the model thread once the target has loaded, and may add work to its turns.
+    `random` gives unseeded requests their randomness. `turn_of` runs on the model thread once the
+    target has loaded, and may add work to its turns.
     """
     # aiohttp and the OpenTelemetry SDK are slow to import, for a client.
-    from draftwire.http import serving
     from draftwire.telemetry.providers import Telemetry
-    from verifier_svc.grpc_fronts import GenerationFront, SpeculationFront
-    from verifier_svc.http.front import HttpFront
-    from verifier_svc.telemetry.calls import Calls
+    from verifier_svc.ports import Ports
     from verifier_svc.telemetry.engine_metrics import EngineMetrics
 
-    telemetry = Telemetry("verifier")
-    calls = Calls(telemetry, settings)
+    telemetry, thread = Telemetry("verifier"), ModelThread(settings.model.step_timeout)
+    admission = Admission(max_batch=settings.model.max_batch, max_queue=settings.limits.max_queue)
     loaded: asyncio.Future[Verifier] = asyncio.get_running_loop().create_future()
-    clients = Listener("draftwire.v1.GenerationService")
-    drafters = Listener("draftwire.v1.SpeculationService", max_message_bytes=64 << 20)
-    add_GenerationServiceServicer_to_server(GenerationFront(loaded, calls), clients.server)
-    add_SpeculationServiceServicer_to_server(SpeculationFront(loaded), drafters.server)
-    thread = ModelThread()
+    ports = Ports(settings, loaded, telemetry)
 
     def load() -> tuple[Verifier, Turn]:
         # These import torch and transformers, which takes seconds.
@@ -54,23 +49,30 @@ async def serve(
         target = ModelRunner(settings.model, lambda text: report(Status(text)))
         engine = Engine(target, settings, random or SystemRandom())
         engine.on_step = EngineMetrics(telemetry, engine).record
-        return Verifier(engine, thread), turn_of(engine)
+        return Verifier(engine, thread, admission, settings.limits), turn_of(engine)
 
-    app = HttpFront(loaded, calls).application()
-    async with (
-        telemetry,
-        clients.listening(settings.host, settings.port, "--port") as address,
-        drafters.listening(settings.host, settings.draft_port, "--draft-port") as draft_address,
-        serving(app, telemetry, settings.host, settings.http_port) as http_address,
-    ):
-        addresses = {"--port": address, "--draft-port": draft_address, "--http-port": http_address}
-        report(Status("starting", addresses=addresses))
+    async def work(addresses: dict[str, str]) -> None:
         log.info("loading %s", settings.model.name)
         verifier, turn = await thread.load(load)
         loaded.set_result(verifier)
-        await clients.set_serving()
-        await drafters.set_serving()
-        log.info("serving clients on %s and drafters on %s", address, draft_address)
-        log.info("serving the OpenAI API on http://%s/v1", http_address)
+        await ports.set_serving()
+        clients, drafters, http = addresses.values()
+        log.info("serving clients on %s and drafters on %s", clients, drafters)
+        log.info("serving the OpenAI API on http%s://%s/v1", "s" * bool(settings.access.tls), http)
         report(Status("ready", ready=True))
         await thread.run(turn)
+
+    async def drain() -> None:
+        await (stop or asyncio.Event()).wait()
+        await ports.set_stopping()
+        log.info("stopping; live requests have %g s to end", settings.shutdown_grace)
+        await admission.drain(settings.shutdown_grace)
+
+    # Calls end their spans on the model thread, so that stops after the ports and before the flush.
+    async with telemetry, thread, ports.listening() as addresses:
+        report(Status("starting", addresses=addresses))
+        try:
+            await first_to_end(work(addresses), drain())
+        finally:
+            await ports.set_stopping()
+            admission.close()

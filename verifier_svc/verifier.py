@@ -1,7 +1,8 @@
 """The event loop's side of a loaded verifier: the one path that every request takes."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING
@@ -11,21 +12,25 @@ import grpc
 from draftwire.errors import RequestError
 from draftwire.generation import Chunk, Logprob, ModelInfo, Request
 from draftwire.grammar.compiler import GrammarCompiler
-from draftwire.service import ModelThread, sender_to
+from draftwire.guide import Guide
+from draftwire.model_thread import ModelThread, sender_to
+from verifier_svc.admission import Admission, Inbox, News
+from verifier_svc.limits import Limits
 from verifier_svc.prompts import encode_prompt
 from verifier_svc.sequence import Progress, Sequence
 from verifier_svc.text import piece_of
 
 if TYPE_CHECKING:
+    from draftwire.grammar.state import GrammarState
     from verifier_svc.engine import Engine
     from verifier_svc.telemetry.calls import Call
 
-News = tuple[int, Progress | RequestError]  # of the answer with that index
-
 
 class Verifier:
-    def __init__(self, engine: "Engine", thread: ModelThread) -> None:
-        self.engine, self.thread = engine, thread
+    def __init__(
+        self, engine: "Engine", thread: ModelThread, admission: Admission, limits: Limits
+    ) -> None:
+        self.engine, self.thread, self.admission, self.limits = engine, thread, admission, limits
         target, self._tokenizer = engine.target, engine.target.checkpoint.tokenizer
         self._grammars = GrammarCompiler(self._tokenizer)
         self._piece = cache(partial(piece_of, self._tokenizer))
@@ -42,40 +47,66 @@ class Verifier:
 
         If one request is refused, none starts.
         """
-        news: asyncio.Queue[News] = asyncio.Queue()
+        samples, scheduler = sum(each.samples for each in requests), self.engine.scheduler
+        self.limits.require("samples", samples, "max_samples")
         sequences: list[Sequence] = []
-        for request in requests:
-            sequences += await self._prepare(request, len(sequences), sender_to(news))
-        scheduler, unfinished = self.engine.scheduler, len(sequences)
-        call.follow(sequences, self.thread.call)
-        self.thread.call(scheduler.add, *sequences)
-        try:
-            with call.noting_failure():  # a front may handle it, in the middle of a stream
-                while unfinished:
-                    index, step = await news.get()
+
+        def end() -> None:
+            for sequence in tuple(sequences):
+                self.thread.call(scheduler.end, sequence)
+            self.thread.call(sequences.clear)  # they and the inbox refer to each other
+
+        inbox = Inbox(lambda paused: self.thread.call(scheduler.set_paused, sequences, paused), end)
+        # A front may handle a failure itself, in the middle of a stream.
+        with call.noting_failure(), _as_internal(), self.admission.admitting(inbox, samples):
+            sequences += await self._prepare_all(requests, sender_to(inbox.put))
+            call.follow(sequences, self.thread.call)
+            self.thread.call(scheduler.add, *sequences)
+            try:
+                while samples:
+                    index, step = await inbox.get()
                     if isinstance(step, RequestError):
                         raise step
                     call.progressed(index, step)
                     for chunk in self._chunks(index, sequences[index], step):
                         yield chunk
-                    unfinished -= bool(step.finish_reason)
-        finally:
-            for sequence in sequences:
-                self.thread.call(scheduler.end, sequence)
+                    samples -= bool(step.finish_reason)
+            finally:
+                end()
+
+    async def _prepare_all(
+        self, requests: Iterable[Request], send: Callable[[News], object]
+    ) -> list[Sequence]:
+        sequences: list[Sequence] = []
+        for request in requests:
+            sequences += await self._prepare(request, len(sequences), send)
+        return sequences
+
+    async def _compile(self, guide: Guide) -> "GrammarState":
+        compiled = asyncio.wrap_future(self._grammars.compile(guide))
+        try:
+            return await asyncio.shield(compiled)  # other calls may share it
+        except asyncio.CancelledError:
+            self.admission.hold_for(compiled)
+            raise
 
     async def _prepare(
         self, request: Request, first: int, send: Callable[[News], object]
     ) -> list[Sequence]:
-        guide = request.guide
-        compiled = asyncio.wrap_future(self._grammars.compile(guide)) if guide else None
-        grammar = await asyncio.shield(compiled) if compiled else None
+        await asyncio.to_thread(self.limits.check, request)
+        grammar = await self._compile(request.guide) if request.guide else None
 
         def emit(index: int, step: Progress | RequestError) -> None:
             send((first + index, step))
 
         def samples() -> list[Sequence]:
-            limits = {"vocab_size": self.info.vocab_size, "max_context": self.info.max_context}
-            prompt = encode_prompt(request.prompt, self._tokenizer, **limits)
+            prompt = encode_prompt(
+                request.prompt,
+                self._tokenizer,
+                vocab_size=self.info.vocab_size,
+                max_context=self.info.max_context,
+                max_tokens=self.limits.max_prompt_tokens,
+            )
             return [
                 self.engine.new_sequence(prompt, request, partial(emit, index), index, grammar)
                 for index in range(request.samples)
@@ -121,3 +152,15 @@ def require_loaded(loaded: asyncio.Future[Verifier]) -> Verifier:
     if not loaded.done():
         raise RequestError("the model is still loading", grpc.StatusCode.UNAVAILABLE)
     return loaded.result()
+
+
+@contextmanager
+def _as_internal() -> Iterator[None]:
+    """An exception's own text may quote the request."""
+    try:
+        yield
+    except RequestError:
+        raise
+    except Exception as error:
+        cause = f"the verifier failed on this request, with {type(error).__name__}"
+        raise RequestError(cause, grpc.StatusCode.INTERNAL) from error

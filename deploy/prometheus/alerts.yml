@@ -59,7 +59,7 @@ groups:
       - alert: DraftwireErrors
         expr: |
           sum without (code) (
-            rate(draftwire_requests_total{code!~"OK|CANCELLED|INVALID_ARGUMENT|NOT_FOUND"}[5m])
+            rate(draftwire_requests_total{code!~"OK|CANCELLED|INVALID_ARGUMENT|NOT_FOUND|UNAUTHENTICATED"}[5m])
           ) / sum without (code) (rate(draftwire_requests_total[5m])) > 0.01
         for: 2m
         labels: { severity: critical }

@@ -81,6 +81,9 @@ class HeadDrafter(Drafter):
     def trees(self, states: dict[Sequence, Tensor]) -> list[Tree]:
         """Drafts for sequences that have all their rows, given the state of each one's last."""
 
+    def held_pages(self) -> int:
+        return self.pool.size - self.pool.available
+
     def open(self, sequence: Sequence) -> None:
         self._restart(sequence, 0)
 

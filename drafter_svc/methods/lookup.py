@@ -64,6 +64,9 @@ class WithLookup(Drafter):
         self.hardware = model.hardware
         self._drafted_at: dict[Sequence, int] = {}  # its length when the model last ran
 
+    def held_pages(self) -> int:
+        return self.model.held_pages()
+
     def open(self, sequence: Sequence) -> None:
         self._drafted_at[sequence] = len(sequence.tokens)
         self._lookup.open(sequence)

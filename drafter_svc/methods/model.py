@@ -32,6 +32,9 @@ class ModelDrafter(Drafter):
         self._states: dict[Sequence, _State] = {}
         self._moves: list[list[Move]] = []  # of all rollbacks since the last pass
 
+    def held_pages(self) -> int:
+        return self.model.pool.size - self.model.pool.available
+
     def open(self, sequence: Sequence) -> None:
         self._states[sequence] = _State(PageTable(self.model.pool, sequence.cache_salt))
 

@@ -82,11 +82,13 @@ class GenerateRequest(_message.Message):
     ignore_eos: _builtins.bool
     """Treats the model's end-of-sequence tokens as ordinary ones."""
     logprobs: _builtins.int
-    """Asks for each token's log probability, with this many likeliest alternatives. From 0 to 20."""
+    """Asks for each token's log probability, with this many likeliest alternatives. A server's
+    default limit is 20.
+    """
     samples: _builtins.int
-    """How many independent answers to give, from 1 to 128. Unset is 1."""
+    """How many independent answers to give. Unset is 1, and a server's default limit is 128."""
     cache_salt: _builtins.str
-    """Only requests with the same salt share cached prefixes."""
+    """Only requests with the same salt share cached prefixes. At most 1,024 characters."""
     profile: _builtins.bool
     """Asks for profile in the last response."""
     @_builtins.property
@@ -105,8 +107,8 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The answer ends as soon as its text holds one of these, and the text is cut before it. At
-        most 64 strings, each of 1 to 1,024 characters.
+        """The answer ends as soon as its text holds one of these, and the text is cut before it. None
+        may be empty. By default a server takes 64, each of up to 1,024 characters.
         """
 
     @_builtins.property

@@ -55,8 +55,10 @@ class GenerationServiceServicer:
         """Streams the answer, or several interleaved. Cancelling the call stops the work and frees its
         memory.
 
-        Fails with INVALID_ARGUMENT for a bad request, UNAVAILABLE while the model loads or the
-        server stops, and INTERNAL if the model gives logits that are not finite.
+        Fails with INVALID_ARGUMENT for a bad request or one past the server's limits,
+        UNAUTHENTICATED without "authorization: Bearer KEY" if the server has a key,
+        RESOURCE_EXHAUSTED for a full queue or too large a message, UNAVAILABLE while the model loads
+        or the server stops, and INTERNAL for a fault of the model or the server in this request.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -37,8 +37,10 @@ class GenerationServiceStub:
     """Streams the answer, or several interleaved. Cancelling the call stops the work and frees its
     memory.
 
-    Fails with INVALID_ARGUMENT for a bad request, UNAVAILABLE while the model loads or the
-    server stops, and INTERNAL if the model gives logits that are not finite.
+    Fails with INVALID_ARGUMENT for a bad request or one past the server's limits,
+    UNAUTHENTICATED without "authorization: Bearer KEY" if the server has a key,
+    RESOURCE_EXHAUSTED for a full queue or too large a message, UNAVAILABLE while the model loads
+    or the server stops, and INTERNAL for a fault of the model or the server in this request.
     """
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_generation_pb2.GetModelInfoRequest, _generation_pb2.GetModelInfoResponse]
     """Describes the target. Fails with UNAVAILABLE while it loads."""
@@ -52,8 +54,10 @@ class GenerationServiceAsyncStub(GenerationServiceStub):
     """Streams the answer, or several interleaved. Cancelling the call stops the work and frees its
     memory.
 
-    Fails with INVALID_ARGUMENT for a bad request, UNAVAILABLE while the model loads or the
-    server stops, and INTERNAL if the model gives logits that are not finite.
+    Fails with INVALID_ARGUMENT for a bad request or one past the server's limits,
+    UNAUTHENTICATED without "authorization: Bearer KEY" if the server has a key,
+    RESOURCE_EXHAUSTED for a full queue or too large a message, UNAVAILABLE while the model loads
+    or the server stops, and INTERNAL for a fault of the model or the server in this request.
     """
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_generation_pb2.GetModelInfoRequest, _generation_pb2.GetModelInfoResponse]  # type: ignore[assignment]
     """Describes the target. Fails with UNAVAILABLE while it loads."""
@@ -70,8 +74,10 @@ class GenerationServiceServicer(metaclass=_abc_1.ABCMeta):
         """Streams the answer, or several interleaved. Cancelling the call stops the work and frees its
         memory.
 
-        Fails with INVALID_ARGUMENT for a bad request, UNAVAILABLE while the model loads or the
-        server stops, and INTERNAL if the model gives logits that are not finite.
+        Fails with INVALID_ARGUMENT for a bad request or one past the server's limits,
+        UNAUTHENTICATED without "authorization: Bearer KEY" if the server has a key,
+        RESOURCE_EXHAUSTED for a full queue or too large a message, UNAVAILABLE while the model loads
+        or the server stops, and INTERNAL for a fault of the model or the server in this request.
         """
 
     @_abc_1.abstractmethod

@@ -58,9 +58,13 @@ class SpeculationServiceServicer:
         The verifier gives no budget before ready, and always waits for a tree that it gave a budget
         for. Dropping late trees instead would favour small ones, which biases rejection sampling.
 
-        The stream ends with FAILED_PRECONDITION if the hello is refused, which is final; with
-        INVALID_ARGUMENT after a malformed message; with DEADLINE_EXCEEDED if a tree is overdue; and
-        with UNAVAILABLE when the verifier stops. Its sequences go on without the drafter.
+        The exception is a trial. Once any drafter has timed out, a newcomer's trees are neither
+        awaited nor used until one has come in time. It sees only verdicts with empty paths.
+
+        The stream ends with UNAUTHENTICATED without "authorization: Bearer TOKEN" if the verifier has
+        a token, and with FAILED_PRECONDITION if the hello is refused; both are final. It ends with
+        INVALID_ARGUMENT after a malformed message, DEADLINE_EXCEEDED if a tree is overdue, and
+        UNAVAILABLE when the verifier stops. Its sequences go on without the drafter.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -16,11 +16,11 @@ from draftwire_cli.app import app
 from draftwire_cli.options import DEFAULT_DRAFT_MODEL, DraftingOptions, ModelOptions, PairOptions
 from draftwire_cli.terminal import printable
 from tests.support.models import byte_tokenizer, stock_greedy
+from tests.support.processes import FREE_PORTS
 from tests.support.services import COMMAND, draftwire
 
 TOKENIZER = byte_tokenizer()
 GREEDY = ("--temperature", 0, "--max-tokens", 80)
-FREE_PORTS = ("--port", 0, "--draft-port", 0, "--http-port", 0)
 
 
 @contextmanager
@@ -220,6 +220,7 @@ def test_the_services_stop_even_if_their_launcher_is_killed(models):
         ("verifier --device tpu", "--device tpu"),
         ("generate hi --device cuda", "--device cuda (needs a CUDA build|does not exist)"),
         ("verifier --memory-fraction 2", "--memory-fraction"),
+        ("verifier --max-samples 0", "--max-samples must be at least 1"),
         ("verifier --port 9 --draft-port 9", "must differ"),
         ("drafter --verifier nowhere", "--verifier must be HOST:PORT"),
         ("drafter --method magic", "--method"),

@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 from contextlib import asynccontextmanager
+from dataclasses import fields
 from pathlib import Path
 from random import Random
 
@@ -14,6 +15,7 @@ from drafter_svc.settings import DrafterSettings
 from draftwire.settings import ModelSettings
 from tests.support.lockstep import FULL_TREES
 from verifier_svc import server as verifier
+from verifier_svc.limits import Limits
 from verifier_svc.settings import Overlap, VerifierSettings
 
 COMMAND = str(Path(sys.executable).with_name("draftwire"))
@@ -25,7 +27,7 @@ def draftwire(*arguments, **options):
 
 
 @asynccontextmanager
-async def _running(serve, settings, random, *, until_ready=True):
+async def running(serve, settings, *random, until_ready=True):
     """Gives the service's addresses by option."""
     addresses, started, loop = {}, asyncio.Event(), asyncio.get_running_loop()
 
@@ -34,7 +36,7 @@ async def _running(serve, settings, random, *, until_ready=True):
         if status.ready or not until_ready:
             loop.call_soon_threadsafe(started.set)
 
-    task = asyncio.create_task(serve(settings, report, random))
+    task = asyncio.create_task(serve(settings, report, *random))
     task.add_done_callback(lambda _: started.set())
     try:
         await started.wait()
@@ -47,26 +49,33 @@ async def _running(serve, settings, random, *, until_ready=True):
             task.result()
 
 
-def running_verifier(name, *, until_ready=True, draft_timeout=60, overlap=Overlap.OFF, **options):
-    ports = {each: options.pop(each, 0) for each in ("port", "draft_port", "http_port")}
-    own = ports | {"max_step_spans": options.pop("max_step_spans", VerifierSettings.max_step_spans)}
-    settings = VerifierSettings(
-        ModelSettings(name, **options), **own, draft_timeout=draft_timeout, overlap=overlap
-    )
-    return _running(verifier.serve, settings, Random(1), until_ready=until_ready)
+def verifier_settings(name, **options):
+    """Each option is of the verifier, of its limits or of its model."""
+
+    def take(cls):
+        return {each.name: options.pop(each.name) for each in fields(cls) if each.name in options}
+
+    own = {"port": 0, "draft_port": 0, "http_port": 0, "draft_timeout": 60, "overlap": Overlap.OFF}
+    own |= take(VerifierSettings) | {"limits": Limits(**take(Limits))}
+    return VerifierSettings(ModelSettings(name, **options), **own)
 
 
-def running_drafter(
-    name, address, limits=FULL_TREES, *, until_ready=True, with_lookup=False, **options
-):
-    settings = DrafterSettings(
-        ModelSettings(name, **options), address, limits=limits, with_lookup=with_lookup
-    )
-    return running_drafter_with(settings, until_ready=until_ready)
+def running_verifier(name, *, until_ready=True, **options):
+    settings = verifier_settings(name, **options)
+    return running(verifier.serve, settings, Random(1), until_ready=until_ready)
+
+
+def drafter_settings(name, address, limits=FULL_TREES, *, with_lookup=False, **options):
+    model = ModelSettings(name, **options)
+    return DrafterSettings(model, address, limits=limits, with_lookup=with_lookup)
+
+
+def running_drafter(*arguments, until_ready=True, **options):
+    return running_drafter_with(drafter_settings(*arguments, **options), until_ready=until_ready)
 
 
 def running_drafter_with(settings, *, until_ready=True):
-    return _running(drafter.serve, settings, np.random.default_rng(2), until_ready=until_ready)
+    return running(drafter.serve, settings, np.random.default_rng(2), until_ready=until_ready)
 
 
 async def eventually(condition):

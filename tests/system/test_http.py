@@ -174,7 +174,7 @@ BAD_CHATS = [
     ("temperature must be", {"temperature": -1}),
     ("temperature: Input should be a valid number", {"temperature": "hot"}),
     ("max_tokens must be", {"max_tokens": 0}),
-    ("n: Input should be", {"n": 129}),
+    ("n: Input should be", {"n": 0}),
     ("stop: it must be", {"stop": 5}),
     ("top_logprobs: it needs", {"top_logprobs": 2}),
     ("logit_bias.x", {"logit_bias": {"x": 1}}),

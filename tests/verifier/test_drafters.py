@@ -110,3 +110,24 @@ def test_sequences_are_spread_within_capacity_and_opened_only_if_they_can_use_a_
     drafters = [pair.attach(model_drafter(zoo.draft), max_sequences=n) for n in (1, 5, 5)]
     pair.run(greedy(PROMPT, 2), greedy(PROMPT, 9, plain=True), *[greedy(PROMPT, 9)] * 5)
     assert [drafter.link.opened for drafter in drafters] == [1, 2, 2]
+
+
+def test_after_a_timeout_nothing_waits_for_a_drafter_until_it_has_been_quick(zoo, monkeypatch):
+    def pass_the_timeout():
+        later = time.monotonic() + 101
+        monkeypatch.setattr(time, "monotonic", lambda: later)
+        assert pair.engine.turn() == 0
+        assert not pair.engine.drafters.links
+
+    pair, _, result = start(zoo, draft_timeout=100)
+    pass_the_timeout()
+    slow = pair.attach(model_drafter(zoo.target))
+    pair.turn()
+    assert [pair.engine.turn() for _ in range(5)] == [0] * 5
+    slow.listen()
+    assert slow.session.sequences[0].due
+    pass_the_timeout()
+
+    pair.attach(model_drafter(zoo.target))
+    assert_finishes(pair, result, zoo)
+    assert result.usage.accepted_tokens > 15

@@ -8,14 +8,16 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
-from draftwire.errors import RequestError, require
-from draftwire.generation import MAX_LOGPROBS, MAX_SAMPLES, Message, Request
+from draftwire.errors import RequestError
+from draftwire.generation import Message, Request
 from draftwire.guide import Guide
 from draftwire.sampling import Sampling
+from verifier_svc.limits import Limits
 
 T = TypeVar("T")
 # An error for every item of a long list would take seconds to collect.
 List = Annotated[list[T], Field(fail_fast=True)]
+MOST_FIELDS = 256  # of one object, for the same reason
 
 UNIONS = {
     "prompt": "a string, a list of token ids, or a list of either",
@@ -39,6 +41,8 @@ class _Object(BaseModel):
     def _drop_what_changes_nothing(cls, fields: object) -> object:
         if not isinstance(fields, dict):
             return fields
+        if len(fields) > MOST_FIELDS:
+            raise RequestError(f"an object of the body has over {MOST_FIELDS} fields")
         return {
             name: value
             for name, value in fields.items()
@@ -89,14 +93,16 @@ class Body(_Object):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: int | None = None
-    n: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
+    n: Annotated[int, Field(ge=1)] = 1
     stop: str | List[str] = []
     temperature: float = Sampling.temperature
     top_p: float = Sampling.top_p
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     presence_penalty: float = Sampling.presence_penalty
     frequency_penalty: float = Sampling.frequency_penalty
-    logit_bias: dict[Annotated[int, Field(strict=False)], float] = {}
+    logit_bias: Annotated[
+        dict[Annotated[int, Field(strict=False)], float], Field(fail_fast=True)
+    ] = {}
     response_format: ResponseFormat = ResponseFormat(type="text")
     # These are not OpenAI's.
     top_k: int = Sampling.top_k
@@ -109,19 +115,20 @@ class Body(_Object):
     cache_salt: str = ""
 
     @classmethod
-    def parse(cls, data: bytes) -> Self:
+    def parse(cls, data: bytes, limits: Limits) -> Self:
         try:
             fields = from_json(data.decode("utf-8-sig"))
         except ValueError as error:
             raise RequestError(f"the body is not JSON in UTF-8: {error}") from None
         if not isinstance(fields, dict):
             raise RequestError("the body must be a JSON object")
+        limits.require("messages", _count_parts(fields.get("messages")), "max_messages")
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
             raise _field_error(error) from None
 
-    def requests(self) -> list[Request]:
+    def requests(self, limits: Limits) -> list[Request]:
         raise NotImplementedError
 
     def _request(self, prompt: Any, max_tokens: int | None, logprobs: int | None) -> Request:
@@ -189,9 +196,9 @@ class ChatBody(Body):
     messages: Annotated[List[Turn], Field(min_length=1)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
+    top_logprobs: Annotated[int, Field(ge=0)] = 0
 
-    def requests(self) -> list[Request]:
+    def requests(self, limits: Limits) -> list[Request]:
         if self.top_logprobs and not self.logprobs:
             raise FieldError("top_logprobs", "it needs logprobs to be true")
         messages = [turn.message() for turn in self.messages]
@@ -206,7 +213,7 @@ class CompletionBody(Body):
     logprobs: int | bool = False
     best_of: int | None = None
 
-    def requests(self) -> list[Request]:
+    def requests(self, limits: Limits) -> list[Request]:
         if self.best_of not in (None, self.n):
             raise FieldError("best_of", "this field is not supported, unless it equals n")
         max_tokens = max(16, self.min_tokens) if self.max_tokens is None else self.max_tokens
@@ -214,9 +221,16 @@ class CompletionBody(Body):
         prompts: list[Any] = [self.prompt]
         if isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int):
             prompts = self.prompt
-        count = len(prompts) * self.n
-        require("n times the prompts", count, count <= MAX_SAMPLES, f"at most {MAX_SAMPLES}")
+        limits.require("n times the prompts", len(prompts) * self.n, "max_samples")
         return [self._request(each, max_tokens, logprobs) for each in prompts]
+
+
+def _count_parts(messages: object) -> int:
+    """Before they are validated, which is slow. A message counts once for each of its parts."""
+    if not isinstance(messages, list):
+        return 0
+    contents = (each.get("content") for each in messages if isinstance(each, dict))
+    return len(messages) + sum(len(each[1:]) for each in contents if isinstance(each, list))
 
 
 def _field_error(error: ValidationError) -> FieldError:

@@ -14,26 +14,36 @@ from aiohttp.typedefs import Handler
 
 from draftwire.errors import RequestError
 from draftwire.generation import Chunk, Completion
-from draftwire.service import MAX_REQUEST_BYTES
+from draftwire.secret import HEADER
 from verifier_svc.http.bodies import Body, ChatBody, CompletionBody, FieldError
 from verifier_svc.http.replies import ChatReply, CompletionReply, Json, Reply
+from verifier_svc.settings import VerifierSettings
 from verifier_svc.telemetry.calls import ID_HEADER, Call, Calls
 from verifier_svc.verifier import Verifier, require_loaded
 
 CALL_ID = web.RequestKey("call_id", str)
 STATUSES = {
     grpc.StatusCode.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
+    grpc.StatusCode.UNAUTHENTICATED: HTTPStatus.UNAUTHORIZED,
     grpc.StatusCode.NOT_FOUND: HTTPStatus.NOT_FOUND,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: HTTPStatus.TOO_MANY_REQUESTS,
     grpc.StatusCode.UNAVAILABLE: HTTPStatus.SERVICE_UNAVAILABLE,
 }
+CODES = {HTTPStatus.UNAUTHORIZED: "invalid_api_key", HTTPStatus.NOT_FOUND: "model_not_found"}
+OPEN_PATHS = ("/health", "/metrics")
 
 
 class HttpFront:
-    def __init__(self, loaded: asyncio.Future[Verifier], calls: Calls) -> None:
+    def __init__(
+        self, loaded: asyncio.Future[Verifier], calls: Calls, settings: VerifierSettings
+    ) -> None:
         self._loaded, self._calls, self._started = loaded, calls, int(time.time())
+        self._limits, self._api_key = settings.limits, settings.access.api_key
 
     def application(self) -> web.Application:
-        app = web.Application(middlewares=[_errors], client_max_size=MAX_REQUEST_BYTES)
+        app = web.Application(
+            middlewares=[_errors, self._guard], client_max_size=self._limits.max_request_bytes
+        )
         app.router.add_get("/health", self._health)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/models/{name:.+}", self._model)
@@ -42,8 +52,20 @@ class HttpFront:
         app.on_response_prepare.append(_name_request)
         return app
 
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        key, code = self._api_key, grpc.StatusCode.UNAUTHENTICATED
+        if (
+            key
+            and request.path not in OPEN_PATHS
+            and not key.admits(request.headers.get(HEADER, ""))
+        ):
+            self._calls.count(code)
+            raise RequestError(key.refusal, code)
+        return await handler(request)
+
     async def _health(self, _: web.Request) -> web.Response:
-        require_loaded(self._loaded)
+        require_loaded(self._loaded).admission.require_open()
         return web.json_response({"status": "ok"})
 
     async def _models(self, _: web.Request) -> web.Response:
@@ -80,8 +102,11 @@ class HttpFront:
     ) -> web.StreamResponse:
         with self._calls.answering(request.headers, chat=body_type is ChatBody) as call:
             request[CALL_ID] = call.id
-            body = body_type.parse(await _read(request, call))
-            verifier, asked = self._serving(body.model), body.requests()
+            body = await asyncio.to_thread(
+                body_type.parse, await _read(request, call), self._limits
+            )
+            verifier = self._serving(body.model)
+            asked = await asyncio.to_thread(body.requests, self._limits)
             logprobs = asked[0].logprobs is not None
             reply = reply_type(call.id, verifier.info.name, samples=body.n, logprobs=logprobs)
             async with aclosing(verifier.generate(call, *asked)) as chunks:
@@ -100,8 +125,11 @@ async def _read(request: web.Request, call: Call) -> bytes:
         return await request.read()
     except web.RequestPayloadError as error:
         raise RequestError(f"the body cannot be read: {' '.join(str(error).split())}") from None
-    except web.HTTPRequestEntityTooLarge:
+    except web.HTTPRequestEntityTooLarge as error:
         call.fail(grpc.StatusCode.RESOURCE_EXHAUSTED)
+        error.text = (
+            f"the body must have at most {request.client_max_size} bytes (--max-request-bytes)"
+        )
         raise
     except ConnectionError:
         call.fail(grpc.StatusCode.CANCELLED)
@@ -148,16 +176,16 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     except web.HTTPError as error:
         status = error.status
         body = _error(status, f"{request.method} {request.path}: {error.text}")
-    return web.json_response(body, status=status)
+    headers = {"WWW-Authenticate": "Bearer"} if status == HTTPStatus.UNAUTHORIZED else None
+    return web.json_response(body, status=status, headers=headers)
 
 
 def _refusal(error: RequestError) -> tuple[int, Json]:
     status = STATUSES.get(error.code, HTTPStatus.INTERNAL_SERVER_ERROR)
-    code = "model_not_found" if status == HTTPStatus.NOT_FOUND else None
     # A refusal of one field starts with its name.
     first = re.split("[ :]", str(error))[0]
     is_field = isinstance(error, FieldError) or first in Body.model_fields
-    return status, _error(status, str(error), first if is_field else None, code)
+    return status, _error(status, str(error), first if is_field else None, CODES.get(status))
 
 
 def _error(status: int, message: str, param: str | None = None, code: str | None = None) -> Json:

@@ -1,0 +1,86 @@
+"""The one thread that touches a service's model and its sequences."""
+
+import asyncio
+import queue
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import ParamSpec, Self, TypeVar
+
+from draftwire.errors import DraftwireError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Returns the most seconds to wait for a call before the next turn, or None for no limit.
+Turn = Callable[[], float | None]
+
+LOOKS = 4  # at the thread, in each --step-timeout
+STOP_SECONDS = 5  # for its last turn
+
+
+class ModelThread:
+    """The event loop stays free for I/O during a pass, and reaches that state only by `call`.
+
+    Leaving its block stops it, once it has made the calls that were queued.
+    """
+
+    def __init__(self, step_timeout: float) -> None:
+        self._timeout, self._executor = step_timeout, ThreadPoolExecutor(1, "model")
+        self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._turns: asyncio.Future[None] | None = None
+        self._work: object = None  # a new object for each turn or call, while that lasts
+
+    async def load(self, loader: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._executor.submit(loader))
+
+    def call(self, function: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+        """Has the thread make this call between two turns."""
+        self._calls.put(partial(function, *args, **kwargs))
+
+    async def run(self, turn: Turn) -> None:
+        """Starts the turns, and raises if one fails or hangs.
+
+        It counts its looks and not the time, so a process that was suspended is not taken to hang.
+        """
+        self._turns = turns = asyncio.wrap_future(self._executor.submit(self._take_turns, turn))
+        seen, looks = None, 0
+        while looks < LOOKS:
+            await asyncio.wait([turns], timeout=self._timeout / LOOKS)
+            if turns.done():
+                return turns.result()
+            work = self._work
+            seen, looks = work, looks + 1 if work and work is seen else 0
+        self._turns = None
+        raise DraftwireError(f"a step took longer than --step-timeout ({self._timeout:g} s)")
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._calls.put(None)
+        self._executor.shutdown(wait=False)
+        if self._turns:
+            await asyncio.wait([self._turns], timeout=STOP_SECONDS)
+
+    def _take_turns(self, turn: Turn) -> None:
+        while True:
+            wait = self._watched(turn)
+            with suppress(queue.Empty):
+                while call := self._calls.get(timeout=wait):
+                    self._watched(call)
+                    wait = 0
+                return
+
+    def _watched(self, work: Callable[[], T]) -> T:
+        self._work = object()
+        result = work()
+        self._work = None
+        return result
+
+
+def sender_to(put: Callable[[T], object]) -> Callable[[T], object]:
+    """A function by which the model thread has the running loop call `put`."""
+    loop = asyncio.get_running_loop()
+    return lambda item: loop.call_soon_threadsafe(put, item)
