@@ -17,6 +17,8 @@ ENTRYPOINT ["draftwire"]
 
 # Triton compiles its launcher with a C compiler when it first runs.
 FROM runtime AS gpu
+# Where some Kubernetes hosts mount the driver, as NVIDIA's own images also expect.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends 'gcc=4:12.*' 'libc6-dev=2.36-*' \
     && rm -rf /var/lib/apt/lists/*

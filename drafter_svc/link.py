@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import NoReturn
 
 import grpc
@@ -11,10 +11,8 @@ import numpy as np
 from drafter_svc.engine import Engine
 from drafter_svc.settings import DrafterSettings
 from draftwire.channels import async_channel
-from draftwire.errors import StartupError
 from draftwire.model_thread import ModelThread, sender_to
 from draftwire.secret import metadata_of
-from draftwire.service import Report, Status
 from draftwire.speculation import DrafterEvent
 from draftwire.v1.speculation_pb2 import SpeculateRequest
 from draftwire.v1.speculation_pb2_grpc import SpeculationServiceStub
@@ -22,7 +20,7 @@ from draftwire.wire import speculation as wire
 
 log = logging.getLogger(__name__)
 
-FIRST_BACKOFF, LONGEST_BACKOFF = 0.1, 2.0  # seconds
+FIRST_BACKOFF, LONGEST_BACKOFF, AFTER_REFUSAL = 0.1, 2.0, 30.0  # seconds
 OPTIONS = (
     ("grpc.max_receive_message_length", -1),  # one batch may open many long sequences
     ("grpc.initial_reconnect_backoff_ms", int(1000 * FIRST_BACKOFF)),
@@ -31,35 +29,41 @@ OPTIONS = (
 
 
 class VerifierLink:
+    """`name` is the HOST:PORT that led to `address`, and that a certificate must be for."""
+
     def __init__(
         self,
+        address: str,
+        name: str,
         settings: DrafterSettings,
         engine: Engine,
         thread: ModelThread,
         random: np.random.Generator,
     ) -> None:
-        self._address, self._random = settings.verifier, random
+        self._address, self._random = address, random
+        self._options = OPTIONS if name == address else (*OPTIONS, ("grpc.default_authority", name))
         self._tls, self._token = settings.verifier_tls, settings.token
         self._engine, self._thread = engine, thread
         self._backoff, self._told = FIRST_BACKOFF, ""
+        self.is_drafting = False
+        self.refusal = ""  # why the verifier will not take this drafter, as things stand
 
-    async def run(self, report: Report) -> NoReturn:
-        """Raises StartupError if the verifier will never take this drafter."""
+    async def run(self, on_change: Callable[[], object]) -> NoReturn:
         log.info("dialling the verifier at %s", self._address)
-        async with async_channel(self._address, self._tls, OPTIONS) as channel:
+        async with async_channel(self._address, self._tls, self._options) as channel:
             while True:
-                report(Status("waiting for the verifier"))
                 try:
-                    await self._speculate(channel, report)
+                    await self._speculate(channel, on_change)
                 except grpc.aio.AioRpcError as error:
-                    self._check_retryable(error)
+                    self.refusal = self._refusal_in(error)
                     if (cause := str(error.details())) != self._told:
-                        log.info("no stream to the verifier: %s", cause)
+                        log.info("no stream to the verifier at %s: %s", self._address, cause)
                     self._told = cause
-                await asyncio.sleep(self._backoff)
+                on_change()
+                await asyncio.sleep(AFTER_REFUSAL if self.refusal else self._backoff)
                 self._backoff = min(2 * self._backoff, LONGEST_BACKOFF)
 
-    async def _speculate(self, channel: grpc.aio.Channel, report: Report) -> None:
+    async def _speculate(self, channel: grpc.aio.Channel, on_change: Callable[[], object]) -> None:
         outbox: asyncio.Queue[list[DrafterEvent] | None] = asyncio.Queue()
 
         async def requests() -> AsyncIterator[SpeculateRequest]:
@@ -79,19 +83,23 @@ class VerifierLink:
                     continue
                 welcome = wire.decode_welcome(message)
                 session = self._engine.new_session(
-                    welcome, sender_to(outbox.put_nowait), self._random
+                    welcome, sender_to(outbox.put_nowait), self._random, scope=self._address
                 )
-                self._thread.call(self._engine.switch_to, session)
+                self._thread.call(self._engine.attach, session)
                 self._backoff, self._told = FIRST_BACKOFF, ""
-                log.info("drafting for %s", welcome.model)
-                report(Status("ready", ready=True))
+                self.is_drafting, self.refusal = True, ""
+                log.info("drafting for %s at %s", welcome.model, self._address)
+                on_change()
         finally:
             call.cancel()
             outbox.put_nowait(None)
-            self._thread.call(self._engine.switch_to, None)
+            self.is_drafting = False
+            if session:
+                self._thread.call(self._engine.detach, session)
 
-    def _check_retryable(self, error: grpc.aio.AioRpcError) -> None:
+    def _refusal_in(self, error: grpc.aio.AioRpcError) -> str:
         if error.code() in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENTICATED):
-            raise StartupError(f"the verifier refused this drafter: {error.details()}") from None
+            return f"the verifier refused this drafter: {error.details()}"
         if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-            raise StartupError(f"{self._address} is not a verifier's --draft-port") from None
+            return f"{self._address} is not a verifier's --draft-port"
+        return ""

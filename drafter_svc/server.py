@@ -1,4 +1,4 @@
-"""Starts the drafter: its health port, its method, and then its link to the verifier."""
+"""Starts the drafter: its health port, its method, and then its links to the verifiers."""
 
 import asyncio
 import logging
@@ -12,6 +12,7 @@ from drafter_svc.engine import Engine
 from drafter_svc.link import VerifierLink
 from drafter_svc.loading import load_drafter
 from drafter_svc.settings import DrafterSettings
+from drafter_svc.verifiers import Verifiers
 from draftwire.grammar.compiler import GrammarCompiler
 from draftwire.listener import Listener
 from draftwire.model_thread import ModelThread
@@ -48,8 +49,9 @@ async def serve(
         engine = await thread.load(partial(load_engine, settings, report, telemetry))
         await listener.set_serving()
         loaded.set()
-        link = VerifierLink(settings, engine, thread, np.random.default_rng(random))
-        await first_to_end(thread.run(engine.turn), link.run(report))
+        random = np.random.default_rng(random)
+        dial = partial(VerifierLink, settings=settings, engine=engine, thread=thread, random=random)
+        await first_to_end(thread.run(engine.turn), Verifiers(settings.verifiers, dial).run(report))
 
 
 def load_engine(settings: DrafterSettings, report: Report, telemetry: "Telemetry") -> Engine:

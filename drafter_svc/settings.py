@@ -1,5 +1,6 @@
 """The drafter's options."""
 
+import re
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -68,7 +69,7 @@ NGRAM = LookupSettings(min_match=2, max_match=4)
 @dataclass(frozen=True)
 class DrafterSettings:
     model: ModelSettings  # its name is empty for a lookup method
-    verifier: str = "127.0.0.1:50052"
+    verifiers: tuple[str, ...] = ("127.0.0.1:50052",)
     method: Method | None = None  # by default, what the checkpoint is
     target: ModelSettings | None = None  # whose tokenizer and tables a head borrows
     feature_layers: tuple[int, ...] = ()  # by default, what the checkpoint says
@@ -85,9 +86,11 @@ class DrafterSettings:
     def __post_init__(self) -> None:
         require_range("--port", self.port, 0, 65535)
         require_range("--http-port", self.http_port, 0, 65535)
-        host, _, port = self.verifier.rpartition(":")
-        if host != "unix" and not (host and port.isdecimal() and 0 < int(port) <= 65535):
-            raise StartupError(f"--verifier must be HOST:PORT, not {self.verifier!r}")
+        for address in self.verifiers:
+            host, _, port = address.rpartition(":")
+            has_port = port.isdecimal() and 0 < int(port) <= 65535
+            if host != "unix" and not (re.fullmatch(r"[\w.-]+|\[.+\]", host) and has_port):
+                raise StartupError(f"--verifier must be HOST:PORT, not {address!r}")
         if self.is_lookup and self.model.name:
             raise StartupError(f"--method {self.method} takes no --draft-model")
         if not (self.is_lookup or self.model.name):

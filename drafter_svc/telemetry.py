@@ -16,7 +16,7 @@ class TelemetryObserver(Observer):
         )
         telemetry.meter.create_observable_gauge(
             "draftwire.drafter.sequences",
-            [lambda _: [Observation(len(each.sequences) if (each := engine.session) else 0)]],
+            [lambda _: [Observation(engine.open_sequences())]],
             description="The sequences that are open on a drafter.",
         )
         telemetry.meter.create_observable_gauge(

@@ -1,10 +1,12 @@
 """The options of our gRPC connections, and opening one."""
 
+import json
+
 import grpc
 
 from draftwire.tls import Tls, channel_credentials
 
-Options = tuple[tuple[str, int], ...]
+Options = tuple[tuple[str, int | str], ...]
 
 PING_SECONDS = 20  # how often our clients and drafters ping a silent verifier
 SHORTEST_PING_SECONDS = 5  # a server closes a connection that pings more often
@@ -24,11 +26,15 @@ def keepalive(seconds: float) -> Options:
 # gRPC would otherwise send even loopback traffic to the environment's http_proxy.
 DIALLING = (("grpc.enable_http_proxy", 0), *keepalive(PING_SECONDS))
 
+# Calls go in turn to the replicas whose health is SERVING.
+_POLICY = {"loadBalancingConfig": [{"round_robin": {}}], "healthCheckConfig": {"serviceName": ""}}
+BALANCING = (("grpc.service_config", json.dumps(_POLICY)), ("grpc.max_reconnect_backoff_ms", 2000))
 
-def blocking_channel(address: str, tls: Tls | None) -> grpc.Channel:
+
+def blocking_channel(address: str, tls: Tls | None, options: Options = ()) -> grpc.Channel:
     if tls:
-        return grpc.secure_channel(address, channel_credentials(tls), DIALLING)
-    return grpc.insecure_channel(address, DIALLING)
+        return grpc.secure_channel(address, channel_credentials(tls), DIALLING + options)
+    return grpc.insecure_channel(address, DIALLING + options)
 
 
 def async_channel(address: str, tls: Tls | None, options: Options = ()) -> grpc.aio.Channel:

@@ -1,5 +1,7 @@
 """Blocking and async clients of a verifier."""
 
+import asyncio
+import time
 from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import contextmanager
 from typing import Self
@@ -7,8 +9,9 @@ from typing import Self
 import grpc
 from opentelemetry import propagate
 
-from draftwire.channels import async_channel, blocking_channel
+from draftwire.channels import BALANCING, async_channel, blocking_channel
 from draftwire.errors import RequestError, require
+from draftwire.failover import Failover, failure_of
 from draftwire.generation import Chunk, Completion, ModelInfo, Request
 from draftwire.secret import Secret, metadata_of
 from draftwire.tls import Tls
@@ -20,28 +23,38 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 
 class Client:
-    """A blocking client, which threads may share. Failures raise RequestError."""
+    """A blocking client, which threads may share. Failures raise RequestError.
+
+    `address` is any gRPC target. If it stands for several replicas, they take calls in turn, and
+    a stream whose replica dies goes on at another.
+    """
 
     def __init__(
         self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None
     ) -> None:
-        self._key = _key(api_key)
-        self._channel = blocking_channel(address, tls)
+        self._key, self._is_closed = _key(api_key), False
+        self._channel = blocking_channel(address, tls, BALANCING)
         self._stub = GenerationServiceStub(self._channel)
 
     def stream(self, request: Request, *, timeout: float | None = None) -> Generator[Chunk]:
         """Yields the answer as it is made. Closing the generator cancels the request."""
-        call = self._stub.Generate(
-            encode_request(request), timeout=timeout, metadata=self._key + _trace()
-        )
-        try:
-            with _failures():
-                yield from map(decode_chunk, call)
-        finally:
-            call.cancel()
+        failover, metadata = Failover(request, timeout), self._key + _trace()
+        while failover.unfinished:
+            if self._is_closed:
+                raise RequestError("the client was closed", grpc.StatusCode.CANCELLED)
+            rest = encode_request(failover.rest())
+            call = self._stub.Generate(rest, timeout=failover.time_left(), metadata=metadata)
+            try:
+                for message in call:
+                    yield failover.take(decode_chunk(message))
+                return
+            except grpc.RpcError as error:
+                time.sleep(failover.pause_after(error))
+            finally:
+                call.cancel()
 
     def generate(self, request: Request, *, timeout: float | None = None) -> Completion:
-        return self.generate_all(_one_sample(request), timeout=timeout)[0]
+        return _only(self.generate_all(_one_sample(request), timeout=timeout))
 
     def generate_all(self, request: Request, *, timeout: float | None = None) -> list[Completion]:
         """One answer for each of the request's samples."""
@@ -54,6 +67,7 @@ class Client:
             )
 
     def close(self) -> None:
+        self._is_closed = True
         self._channel.close()
 
     def __enter__(self) -> Self:
@@ -69,8 +83,8 @@ class AsyncClient:
     def __init__(
         self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None
     ) -> None:
-        self._key = _key(api_key)
-        self._channel = async_channel(address, tls)
+        self._key, self._is_closed = _key(api_key), False
+        self._channel = async_channel(address, tls, BALANCING)
         self._stub = GenerationServiceStub(self._channel)
 
     async def stream(
@@ -80,15 +94,20 @@ class AsyncClient:
         timeout: float | None = None,  # noqa: ASYNC109 - a gRPC deadline, which the server sees
     ) -> AsyncGenerator[Chunk]:
         """Yields the answer as it is made. Closing the generator cancels the request."""
-        call = self._stub.Generate(
-            encode_request(request), timeout=timeout, metadata=self._key + _trace()
-        )
-        try:
-            with _failures():
+        failover, metadata = Failover(request, timeout), self._key + _trace()
+        while failover.unfinished:
+            if self._is_closed:
+                raise RequestError("the client was closed", grpc.StatusCode.CANCELLED)
+            rest = encode_request(failover.rest())
+            call = self._stub.Generate(rest, timeout=failover.time_left(), metadata=metadata)
+            try:
                 async for message in call:
-                    yield decode_chunk(message)
-        finally:
-            call.cancel()
+                    yield failover.take(decode_chunk(message))
+                return
+            except grpc.RpcError as error:
+                await asyncio.sleep(failover.pause_after(error))
+            finally:
+                call.cancel()
 
     async def generate(
         self,
@@ -96,7 +115,7 @@ class AsyncClient:
         *,
         timeout: float | None = None,  # noqa: ASYNC109 - a gRPC deadline, which the server sees
     ) -> Completion:
-        return (await self.generate_all(_one_sample(request), timeout=timeout))[0]
+        return _only(await self.generate_all(_one_sample(request), timeout=timeout))
 
     async def generate_all(
         self,
@@ -119,6 +138,7 @@ class AsyncClient:
             return decode_model_info(await call)
 
     async def close(self) -> None:
+        self._is_closed = True
         await self._channel.close()
 
     async def __aenter__(self) -> Self:
@@ -144,9 +164,15 @@ def _one_sample(request: Request) -> Request:
     return request
 
 
+def _only(answers: list[Completion]) -> Completion:
+    if not answers:
+        raise RequestError("the answer in resume is whole, and has no tokens left")
+    return answers[0]
+
+
 @contextmanager
 def _failures() -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        raise RequestError(error.details() or error.code().name, error.code()) from None
+        raise failure_of(error) from None

@@ -40,11 +40,15 @@ class Request:
     guide: Guide | None = None
     cache_salt: str = field(default="", repr=False)
     profile: bool = False
+    resume: Sequence[Sequence[int]] = ()  # for each sample, its tokens from a stream that broke
 
     def __post_init__(self) -> None:
         stops = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
         object.__setattr__(self, "stop", stops)
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))
+        object.__setattr__(self, "resume", tuple(map(tuple, self.resume or ())))
+        count = len(self.resume)
+        require("the length of resume", count, count in (0, self.samples), "the number of samples")
         require("guide", type(self.guide).__name__, isinstance(self.guide, Guide | None), "a Guide")
         require("the length of a stop string", 0, all(stops), "at least 1")
         for name, value, low, high in (

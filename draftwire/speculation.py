@@ -107,5 +107,12 @@ class Decline:
     sequence_id: int
 
 
+@dataclass(frozen=True)
+class Crowding:
+    """How many sequences the drafter has open for other verifiers."""
+
+    sequences: int
+
+
 VerifierEvent = Open | Features | Verdict | Close
-DrafterEvent = Ready | Draft | Decline
+DrafterEvent = Ready | Draft | Decline | Crowding

@@ -2,8 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -53,33 +52,31 @@ def _joined(
     if reason := mismatch(drafter.hello, verifier.target):
         raise StartupError(f"the verifier refused this drafter: {reason}")
 
-    @contextmanager
-    def expendable() -> Iterator[None]:
+    def draft(news: Iterable[VerifierEvent] = ()) -> float | None:
+        if link not in pool.links:
+            return None
         try:
-            yield
+            session.receive(news)
+            return drafter.turn()
         except Exception:
             log.exception("the drafter failed, so decoding is plain")
-            drafter.session = None
             pool.detach(link)
+            return None
 
     def deliver(news: list[VerifierEvent] | Dismissal) -> None:
-        with expendable():
-            if isinstance(news, Dismissal):
-                drafter.switch_to(None)
-            elif drafter.session:
-                session.receive(news)
-                drafter.turn()
+        if isinstance(news, Dismissal):
+            drafter.detach(session)
+        else:
+            draft(news)
 
     link = Link("in this process", replace(drafter.hello, hardware=()), deliver)  # one thread
     welcome, send = welcome_of(verifier.target), partial(pool.receive, link)
     session = drafter.new_session(welcome, send, np.random.default_rng())
-    drafter.switch_to(session)
+    drafter.attach(session)
     pool.attach(link)
 
     def turn() -> float | None:
-        waits = [verifier.turn(), 0]
-        with expendable():
-            waits[1] = drafter.turn()
+        waits = verifier.turn(), draft()
         return min((each for each in waits if each is not None), default=None)
 
     return turn

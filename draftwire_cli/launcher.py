@@ -86,7 +86,7 @@ def launch(
                 if drafter:
                     drafter = replace(
                         drafter,
-                        verifier=verifier.draft_socket or status.addresses["--draft-port"],
+                        verifiers=(verifier.draft_socket or status.addresses["--draft-port"],),
                         token=verifier.access.draft_token,
                         tls=verifier.access.tls,
                     )

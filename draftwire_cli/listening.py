@@ -78,7 +78,8 @@ class ListeningOptions:
     access: AccessOptions = field(default_factory=AccessOptions)
 
     def settings(self, model: ModelSettings, overlap: Overlap) -> VerifierSettings:
-        own = dict(vars(self), limits=Limits(**vars(self.limits)), access=self.access.settings())
+        own = vars(self).copy()
+        own.update(limits=Limits(**vars(self.limits)), access=self.access.settings())
         return VerifierSettings(model, **own, overlap=overlap)
 
 

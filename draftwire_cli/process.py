@@ -25,9 +25,11 @@ from draftwire.telemetry.logs import start_logging
 from draftwire_cli import in_process
 from draftwire_cli.in_process import InProcess
 from verifier_svc import server as verifier
+from verifier_svc import sharded
 from verifier_svc.settings import VerifierSettings
+from verifier_svc.sharded import Sharded
 
-Settings = VerifierSettings | DrafterSettings | InProcess
+Settings = VerifierSettings | DrafterSettings | InProcess | Sharded
 
 
 def role_of(settings: Settings) -> str:
@@ -40,19 +42,20 @@ def run_service(
     log_level: int,
     report: Report,
     fail: Callable[[DraftwireError], None],
-) -> NoReturn:
-    """Serves until SIGINT or SIGTERM, and exits."""
+) -> int:
+    """Serves until SIGINT or SIGTERM, and gives the status for `os._exit`.
+
+    A normal exit would wait for the model thread, which may be in the middle of a download.
+    """
     start_logging(role_of(settings), log_level)
-    code = 1
     try:
         uvloop.run(_serve(settings, report))
-        code = 0
+        return 0
     except DraftwireError as error:
         fail(error)
     except Exception as error:
         logging.exception("the %s failed: %s", role_of(settings), first_line(error))
-    # A normal exit would wait for the model thread, which may be in the middle of a download.
-    os._exit(code)
+    return 1
 
 
 async def _serve(settings: Settings, report: Report) -> None:
@@ -65,6 +68,8 @@ async def _serve(settings: Settings, report: Report) -> None:
             await first_to_end(verifier.serve(settings, report, stop=stop), hurry.wait())
         case InProcess():
             await first_to_end(in_process.serve(settings, report, stop), hurry.wait())
+        case Sharded():
+            await first_to_end(sharded.serve(settings, report, stop), hurry.wait())
         case DrafterSettings():
             await first_to_end(drafter.serve(settings, report), stop.wait())
 
@@ -86,7 +91,7 @@ def _run_for_launcher() -> NoReturn:
         os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=stop_with_launcher, daemon=True).start()
-    run_service(settings, log_level=log_level, report=tell, fail=tell)
+    os._exit(run_service(settings, log_level=log_level, report=tell, fail=tell))
 
 
 if __name__ == "__main__":

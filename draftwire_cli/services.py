@@ -1,9 +1,10 @@
 """`draftwire serve`, `verifier` and `drafter`."""
 
 import logging
+import os
 from contextlib import suppress
 from dataclasses import replace
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 from typer import Option
 
@@ -14,6 +15,7 @@ from draftwire_cli.access import ClientCa, DiallingOptions, DraftTokenOptions, s
 from draftwire_cli.launcher import launch
 from draftwire_cli.listening import Host, ListeningOptions
 from draftwire_cli.process import Settings, run_service
+from draftwire_cli.ranks import own_part
 from draftwire_cli.terminal import console, show_error
 from verifier_svc.settings import VerifierSettings
 
@@ -40,16 +42,25 @@ def verifier(
     target: options.ModelOptions,
     listening: ListeningOptions,
     overlap: options.OverlapOption = VerifierSettings.overlap,
+    tensor_parallel: Annotated[
+        int, Option(help="Split the target over this many GPUs, or processes on a CPU.")
+    ] = 1,
 ) -> None:
     """Serve the target model. It decodes plainly until a drafter attaches."""
-    _run(listening.settings(target.settings(model), overlap))
+    with own_part(listening.settings(target.settings(model), overlap), tensor_parallel) as settings:
+        status = _run(settings)
+    os._exit(status)
 
 
 def drafter(
     *,
-    verifier: Annotated[str, Option(help="The verifier's --draft-port, as HOST:PORT.")] = (
-        DrafterSettings.verifier
-    ),
+    verifier: Annotated[
+        list[str] | None,
+        Option(
+            help="A verifier's --draft-port, as HOST:PORT. Repeatable, and a name means all of its"
+            f" addresses. By default, {DrafterSettings.verifiers[0]}."
+        ),
+    ] = None,
     draft_model: Annotated[str, Option(help="A hub name or a folder.")] = "",
     model: Annotated[
         str | None, Option(help="The target, whose tables eagle3, dflash and mtp need.")
@@ -68,15 +79,14 @@ def drafter(
     dialling: DiallingOptions,
     client_ca: ClientCa = None,
 ) -> None:
-    """Guess tokens for a verifier."""
+    """Guess tokens for one verifier or several."""
     target = ModelSettings(model, target_revision) if model else None
     settings = drafting.settings(draft.settings(draft_model), target)
     tls = serving_tls(dialling.tls_cert, dialling.tls_key, client_ca)
     settings = replace(settings, host=host, port=port, http_port=http_port, tls=tls)
-    _run(
-        replace(settings, verifier=verifier, verifier_tls=dialling.settings(), token=token.secret())
-    )
+    settings = replace(settings, verifiers=tuple(verifier or settings.verifiers))
+    os._exit(_run(replace(settings, verifier_tls=dialling.settings(), token=token.secret())))
 
 
-def _run(settings: Settings) -> NoReturn:
-    run_service(settings, log_level=logging.INFO, report=lambda _: None, fail=show_error)
+def _run(settings: Settings) -> int:
+    return run_service(settings, log_level=logging.INFO, report=lambda _: None, fail=show_error)

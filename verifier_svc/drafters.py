@@ -102,7 +102,7 @@ class DrafterPool:
             gains = {link: e.gain(load) * e.promise(load) for link, e in self.links.items()}
             for sequence in unseated:
                 if able := [link for link in gains if self._pays(link, sequence, gains[link])]:
-                    link = min(able, key=lambda each: len(each.seats))
+                    link = min(able, key=lambda each: each.fullness)
                     news[link].append(link.open(sequence))
         for link, events in news.items():
             for message in _messages([*events, *self._new_features(link)]):
@@ -168,7 +168,7 @@ class DrafterPool:
 
     def _overlaps(self, link: Link) -> bool:
         if self._overlap == Overlap.AUTO:
-            return are_apart(link.hello.hardware, self._target.device.hardware)
+            return are_apart(link.hello.hardware, self._target.hardware)
         return self._overlap == Overlap.ON
 
     def _news(self, link: Link, load: Load) -> list[VerifierEvent]:

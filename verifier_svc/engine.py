@@ -61,7 +61,7 @@ class Engine:
         """`grammar` is the request's guide, compiled."""
         tokens, limit = list(prompt), self.target.max_context
         rules = self._rules(request, sample_index)
-        return Sequence(
+        sequence = Sequence(
             tokens=tokens,
             max_length=min(limit, len(prompt) + (request.max_tokens or limit)),
             request=request,
@@ -74,6 +74,10 @@ class Engine:
             emit=emit,
             usage=Usage(prompt_tokens=len(prompt)),
         )
+        if received := request.resume and request.resume[sample_index]:
+            require_tokens("resume", received, self.target.vocab_size)
+            sequence.resume(received)
+        return sequence
 
     def turn(self) -> float | None:
         """Steps if it can. Returns how long to wait for news, as a ModelThread takes it."""

@@ -14,6 +14,7 @@ from draftwire.speculation import (
     MAX_FEATURE_LAYERS,
     PROTOCOL_VERSION,
     Close,
+    Crowding,
     Decline,
     Draft,
     DrafterEvent,
@@ -92,6 +93,7 @@ class Link:
     send: Callable[[list[VerifierEvent] | Dismissal], object]
     seats: dict[int, Seat] = field(default_factory=dict)  # by the id that it knows them by
     opened: int = 0
+    crowding: int = 0  # its sequences of other verifiers
     declined: WeakSet[Sequence] = field(default_factory=WeakSet)
     seconds_per_token: float = 0.0  # what catching up has lately taken
     # On trial, it is asked for trees that are neither awaited nor used, until one comes in time.
@@ -101,10 +103,15 @@ class Link:
     def max_nodes(self) -> int:
         return min(MAX_NODES, self.hello.max_nodes)
 
+    @property
+    def fullness(self) -> float:
+        """The share of the drafter's places that are taken, by any verifier."""
+        places = self.hello.max_sequences
+        return (len(self.seats) + self.crowding) / places if places else 1
+
     def can_take(self, sequence: Sequence) -> bool:
         # The first tree follows the next step, so a limit of 1 would be spent by then.
-        has_room = len(self.seats) < self.hello.max_sequences
-        return self._reach(sequence) > 1 and has_room and sequence not in self.declined
+        return self._reach(sequence) > 1 and self.fullness < 1 and sequence not in self.declined
 
     def open(self, sequence: Sequence) -> Open:
         sequence_id, self.opened = self.opened, self.opened + 1
@@ -160,6 +167,11 @@ class Link:
         return min(due, default=None)
 
     def receive(self, event: DrafterEvent, *, vocab_size: int, now: float) -> None:
+        if isinstance(event, Crowding):
+            if event.sequences < self.crowding:
+                self.declined.clear()
+            self.crowding = event.sequences
+            return
         if event.sequence_id >= self.opened:
             raise ProtocolError(f"sequence {event.sequence_id} was never opened")
         seat = self.seats.get(event.sequence_id)

@@ -44,7 +44,7 @@ class Scheduler:
         self.preemptions = 0
 
     def add(self, *sequences: Sequence) -> None:
-        self.waiting += sequences
+        self.waiting += (each for each in sequences if not each.ended)
 
     def end(self, sequence: Sequence) -> None:
         """Frees a finished or cancelled sequence. Ending it again does nothing."""

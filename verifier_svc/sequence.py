@@ -1,7 +1,7 @@
 """One answer's state inside the verifier."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -72,12 +72,24 @@ class Sequence:
         """The longest path that could still be used: every step adds a token of its own."""
         return self.max_length - len(self.tokens) - 1
 
+    def resume(self, tokens: Iterable[int]) -> None:
+        """Goes over the tokens that its client has, and so holds back the text that was held then.
+
+        If they finish the answer, it has ended.
+        """
+        for token in tokens:
+            if self.ended:
+                raise RequestError("the tokens in resume go on past the end of their answer")
+            self.ended = bool(self._append(token)[1])
+        count = len(self.tokens) - self.usage.prompt_tokens
+        self.usage = replace(self.usage, completion_tokens=count)
+
     def reuse_prefix(self) -> None:
         """Takes what the cache has. After a preemption, that is its own work and is not counted."""
         counted = self.usage.cached_tokens if self.table.length else 0
-        reused = self.table.reuse(self.tokens)
-        if not self.preempted and counted + reused != self.usage.cached_tokens:
-            self.usage = replace(self.usage, cached_tokens=counted + reused)
+        cached = min(counted + self.table.reuse(self.tokens), self.usage.prompt_tokens)
+        if not self.preempted and cached != self.usage.cached_tokens:
+            self.usage = replace(self.usage, cached_tokens=cached)
 
     def commit(self, path: tuple[int, ...], token: int | None) -> Progress:
         """Appends the accepted path and the target's token, if any, until the answer ends."""

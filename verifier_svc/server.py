@@ -8,6 +8,7 @@ from random import Random, SystemRandom
 from typing import TYPE_CHECKING
 
 from draftwire.model_thread import ModelThread, Turn
+from draftwire.parallel.rank import Rank
 from draftwire.service import Report, Status, first_to_end
 from verifier_svc.admission import Admission
 from verifier_svc.settings import VerifierSettings
@@ -25,11 +26,12 @@ async def serve(
     random: Random | None = None,
     turn_of: "Callable[[Engine], Turn]" = attrgetter("turn"),
     stop: asyncio.Event | None = None,
+    rank: Rank | None = None,
 ) -> None:
     """Serves until cancelled, or until `stop` is set and the live calls have had their grace.
 
     `random` gives unseeded requests their randomness. `turn_of` runs on the model thread once the
-    target has loaded, and may add work to its turns.
+    target has loaded, and may add work to its turns. With `rank`, this is rank 0 of the target.
     """
     # aiohttp and the OpenTelemetry SDK are slow to import, for a client.
     from draftwire.telemetry.providers import Telemetry
@@ -46,7 +48,7 @@ async def serve(
         from draftwire.model.runner import ModelRunner
         from verifier_svc.engine import Engine
 
-        target = ModelRunner(settings.model, lambda text: report(Status(text)))
+        target = ModelRunner(settings.model, lambda text: report(Status(text)), rank=rank)
         engine = Engine(target, settings, random or SystemRandom())
         engine.on_step = EngineMetrics(telemetry, engine).record
         return Verifier(engine, thread, admission, settings.limits), turn_of(engine)
@@ -72,7 +74,7 @@ async def serve(
     async with telemetry, thread, ports.listening() as addresses:
         report(Status("starting", addresses=addresses))
         try:
-            await first_to_end(work(addresses), drain())
+            await first_to_end(work(addresses), drain(), *([rank.watch()] if rank else []))
         finally:
             await ports.set_stopping()
             admission.close()

@@ -60,17 +60,18 @@ class Verifier:
         # A front may handle a failure itself, in the middle of a stream.
         with call.noting_failure(), _as_internal(), self.admission.admitting(inbox, samples):
             sequences += await self._prepare_all(requests, sender_to(inbox.put))
+            unfinished = sum(not each.ended for each in sequences)
             call.follow(sequences, self.thread.call)
             self.thread.call(scheduler.add, *sequences)
             try:
-                while samples:
+                while unfinished:
                     index, step = await inbox.get()
                     if isinstance(step, RequestError):
                         raise step
                     call.progressed(index, step)
                     for chunk in self._chunks(index, sequences[index], step):
                         yield chunk
-                    samples -= bool(step.finish_reason)
+                    unfinished -= bool(step.finish_reason)
             finally:
                 end()
 

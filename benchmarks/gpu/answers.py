@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from drafter_svc.engine import Session
+from drafter_svc.engine import Engine as DrafterEngine
 from drafter_svc.methods.model import ModelDrafter
 from drafter_svc.settings import DrafterSettings
 from draftwire import Request, RequestError
@@ -40,7 +40,9 @@ def generate(
     hello = Hello("", drafter.max_context, len(requests), draft.limits.nodes, fixed_budget=True)
     link = Link("in process", hello, inbox.append)
     send = partial(engine.drafters.receive, link)
-    session = Session(drafter, welcome_of(target), send, np.random.default_rng(0))
+    drafting = DrafterEngine(drafter, hello, None)
+    session = drafting.new_session(welcome_of(target), send, np.random.default_rng(0))
+    drafting.attach(session)
     engine.drafters.attach(link)
 
     sequences: list[Sequence] = []
@@ -55,7 +57,7 @@ def generate(
             if isinstance(news := inbox.pop(0), Dismissal):
                 raise RuntimeError(news.reason)
             session.receive(news)
-        while session.work():
+        while drafting.work():
             pass
     if failures := [each for each in steps if isinstance(each, RequestError)]:
         raise RuntimeError(failures[0])

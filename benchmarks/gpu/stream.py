@@ -2,6 +2,7 @@
 
 import logging
 import multiprocessing
+import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -35,7 +36,7 @@ def measure(
         target, draft = (replace(each, prefix_cache=False) for each in (target, drafter.model))
         verifier = VerifierSettings(target, port=0, draft_port=0, http_port=0, draft_timeout=600)
         ports = stack.enter_context(_service(verifier, in_models, on_host))
-        drafter = replace(drafter, model=draft, verifier=ports["--draft-port"])
+        drafter = replace(drafter, model=draft, verifiers=(ports["--draft-port"],))
         stack.enter_context(_service(drafter, in_models, on_host))
         client = stack.enter_context(Client(ports["--port"]))
         client.generate(replace(requests[0], max_tokens=4))
@@ -93,4 +94,4 @@ def _serve(settings: Settings, in_models: Any, on_host: bool, news: Connection) 
         return logits
 
     CudaModel.replay = timed  # type: ignore[assignment,method-assign]  # this process is ours
-    run_service(settings, log_level=logging.ERROR, report=news.send, fail=news.send)
+    os._exit(run_service(settings, log_level=logging.ERROR, report=news.send, fail=news.send))

@@ -82,12 +82,12 @@ class Target:
             )
 
     def embedding(self) -> Tensor:
-        name, shape = self._plan.embedding.weights[0]
+        name, shape, _ = self._plan.embedding.weights[0]
         with self.checkpoint.reading():
             return self.tensors(name).take(name, *shape)
 
     def lm_head(self) -> Tensor:
-        name, shape = self._plan.head.weights[0]
+        name, shape, _ = self._plan.head.weights[0]
         with self.checkpoint.reading():
             stored = self.tensors(name)
             return (

@@ -1,9 +1,9 @@
 """The pass of every model family, in one call into C++ for each layer."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +13,8 @@ from draftwire.cpu.cache import KvCache
 from draftwire.cpu.layout import Layout
 from draftwire.model.blueprint import Blueprint, Layer, Mixture, Mlp, Norm, Projection
 from draftwire.model.weights import Weights
+from draftwire.parallel.group import Group
+from draftwire.parallel.tables import embed, join_logits
 
 
 class Decoder:
@@ -22,10 +24,12 @@ class Decoder:
         weights: Weights,
         dtype: torch.dtype,
         context: int,
+        group: Group | None,
         *,
         int8: bool,
     ) -> None:
         self._plan, self._weights, self._dtype, self._int8 = blueprint, weights, dtype, int8
+        self._group = group
         self._embedding = self._linear(blueprint.embedding)
         self._head = self._embedding if weights.is_tied(blueprint) else self._linear(blueprint.head)
         learned = blueprint.position_embedding
@@ -44,10 +48,12 @@ class Decoder:
             key: (cos[at], sin[at]) for key, (cos, sin) in self._rotary.items()
         }
         states, depth = torch.from_numpy(hidden), len(self._layers)
+        exchange = self._exchange(states)
         for index, (plan, layer) in enumerate(zip(self._plan.layers, self._layers, strict=True)):
             if index in taps:
                 taps[index].copy_(states)
-            layer.apply(hidden, rotary.get(plan.attention.rope), packed, *cache.layers[index])
+            angles = rotary.get(plan.attention.rope)
+            layer.apply(hidden, angles, packed, *cache.layers[index], exchange)
         if depth in taps:
             taps[depth].copy_(states)
         if depth + 1 in taps:
@@ -58,10 +64,22 @@ class Decoder:
         logits = self._head(layers.apply(self._final_norm, torch.from_numpy(hidden[rows])))
         if self._plan.logit_cap:
             layers.soft_cap(logits, self._plan.logit_cap)
-        return logits
+        return join_logits(self._group, self._plan.vocab_size, logits) if self._group else logits
+
+    def _exchange(self, states: Tensor) -> tuple[object, object] | None:
+        """Where a layer puts its share of an output, and what it calls to have the whole there."""
+        if not self._group:
+            return None
+        share = torch.empty_like(states)
+        return share.numpy(), partial(self._group.add_up, share)
 
     def _embed(self, tokens: list[int], positions: layers.Indices) -> Tensor:
-        hidden = self._embedding.rows(np.array(tokens)).mul_(self._plan.embedding_scale)
+        def read(rows: Tensor) -> Tensor:
+            return self._embedding.rows(rows.numpy())
+
+        ids, group = torch.tensor(tokens), self._group
+        hidden = embed(group, self._plan.vocab_size, ids, read) if group else read(ids)
+        hidden *= self._plan.embedding_scale
         if self._position_embedding:
             hidden += self._position_embedding.rows(positions)
         return hidden

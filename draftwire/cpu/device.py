@@ -17,6 +17,7 @@ from draftwire.model.blueprint import Blueprint
 from draftwire.model.device import Capacity, Device, Model
 from draftwire.model.weights import Weights
 from draftwire.pages import Move
+from draftwire.parallel.group import Group
 from draftwire.settings import Dtype
 
 
@@ -64,6 +65,12 @@ class CpuDevice(Device):
         return Linear(weight, bias, int8=self._int8)
 
     def load(
-        self, blueprint: Blueprint, weights: Weights, dtype: torch.dtype, context: int
+        self,
+        blueprint: Blueprint,
+        weights: Weights,
+        dtype: torch.dtype,
+        context: int,
+        group: Group | None,
     ) -> Model:
-        return CpuModel(Decoder(blueprint, weights, dtype, context, int8=self._int8), blueprint)
+        decoder = Decoder(blueprint, weights, dtype, context, group, int8=self._int8)
+        return CpuModel(decoder, blueprint)

@@ -4,6 +4,7 @@ Stock layers take several times as many, and even in a graph each one costs micr
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ from draftwire.cuda.experts import Mixture
 from draftwire.cuda.layers import Norm, activate, add_and_norm, rotate_and_store, soft_cap
 from draftwire.model import blueprint as plans
 from draftwire.model.weights import Weights
+from draftwire.parallel.group import Group
+from draftwire.parallel.tables import embed, join_logits
 
 
 class Linear(NamedTuple):
@@ -56,7 +59,9 @@ class Decoder:
         dtype: torch.dtype,
         device: torch.device,
         context: int,
+        group: Group | None,
     ) -> None:
+        self._group = group
         self._plan, self._weights, self._dtype, self._device = blueprint, weights, dtype, device
         self._embedding = self._linear(blueprint.embedding).weight
         tied, learned = weights.is_tied(blueprint), blueprint.position_embedding
@@ -83,9 +88,9 @@ class Decoder:
             plan, qkv = layer.attention, linear(x, *layer.qkv).view(len(x), -1, kv.shape[-1])
             rotate_and_store(qkv, batch.rows, kv, layer.rotary, layer.head_norms)
             mixed = attend(qkv, batch, kv, scale=plan.scale, window=plan.window, cap=plan.cap)
-            delta = linear(mixed, *layer.output)
+            delta = self._whole(linear(mixed, *layer.output))
             x = add_and_norm(residual, delta, layer.attention_out_norm, layer.mlp_norm)
-            delta, delta_norm = layer.mlp(x), layer.mlp_out_norm
+            delta, delta_norm = self._whole(layer.mlp(x)), layer.mlp_out_norm
         out.copy_(add_and_norm(residual, delta, delta_norm, self._final_norm))
         for index, state in ((depth, residual), (depth + 1, out)):
             if index in taps:
@@ -95,10 +100,19 @@ class Decoder:
         logits = linear(hidden, self.head)
         if self._plan.logit_cap and len(logits):
             soft_cap(logits, self._plan.logit_cap)
-        return logits
+        return join_logits(self._group, self._plan.vocab_size, logits) if self._group else logits
+
+    def _whole(self, share: Tensor) -> Tensor:
+        if self._group:
+            self._group.add_up(share)
+        return share
 
     def _embed(self, rows: Rows) -> Tensor:
-        hidden = embedding(rows.tokens, self._embedding).float()
+        read, group = partial(embedding, weight=self._embedding), self._group
+        found = (
+            embed(group, self._plan.vocab_size, rows.tokens, read) if group else read(rows.tokens)
+        )
+        hidden = found.float()
         if self._plan.embedding_scale != 1:
             hidden *= self._plan.embedding_scale
         if self._position_embedding is not None:

@@ -24,6 +24,7 @@ from draftwire.model.blueprint import Blueprint, Mixture, Mlp
 from draftwire.model.device import Capacity, Device, Model
 from draftwire.model.weights import Weights
 from draftwire.pages import Move
+from draftwire.parallel.group import Group
 from draftwire.settings import Dtype
 
 ROWS_PER_SEQUENCE = 33  # a root and 32 nodes; a batch of larger trees takes more than one pass
@@ -32,10 +33,16 @@ PROGRAMS_PER_PROCESSOR = 2  # attention is split until it has about this many
 
 class CudaModel(Model):
     def __init__(
-        self, gpu: Gpu, blueprint: Blueprint, weights: Weights, dtype: torch.dtype, context: int
+        self,
+        gpu: Gpu,
+        blueprint: Blueprint,
+        weights: Weights,
+        dtype: torch.dtype,
+        context: int,
+        group: Group | None = None,
     ) -> None:
         self.gpu, self._plan = gpu, blueprint
-        self._decoder = Decoder(blueprint, weights, dtype, gpu.device, context)
+        self._decoder = Decoder(blueprint, weights, dtype, gpu.device, context, group)
 
     def allocate(self, capacity: Capacity) -> None:
         gpu, plan, shape, head = self.gpu, self._plan, self._plan.kv, self._decoder.head
@@ -138,9 +145,14 @@ class CudaDevice(Device):
         return lambda x: linear(x.to(weight.dtype), weight, bias).float()
 
     def load(
-        self, blueprint: Blueprint, weights: Weights, dtype: torch.dtype, context: int
+        self,
+        blueprint: Blueprint,
+        weights: Weights,
+        dtype: torch.dtype,
+        context: int,
+        group: Group | None,
     ) -> Model:
-        return CudaModel(self.gpu, blueprint, weights, dtype, context)
+        return CudaModel(self.gpu, blueprint, weights, dtype, context, group)
 
 
 def _most_rows(max_batch: int, prefill_chunk: int) -> int:
@@ -151,12 +163,13 @@ def _row_elements(mlp: Mlp | Mixture, width: int) -> int:
     """How many values one row makes on its way through."""
     if isinstance(mlp, Mixture):
         return mlp.top_k * (_row_elements(mlp.experts[0], width) + width)
-    inner = math.prod(mlp.down.weights[0].shape) // width
+    inner = math.prod(mlp.down.weights[0].held_shape) // width
     return (len(mlp.up.weights) + 1) * inner
 
 
 def _sampling_bytes(blueprint: Blueprint, dtype: torch.dtype, max_batch: int) -> int:
     """A full batch's logits, and the sampling kernels' scratch memory."""
-    logits = max_batch * ROWS_PER_SEQUENCE * dtype.itemsize
+    copies = 3 if blueprint.head.weights[0].cut else 1  # ranks' parts are gathered, then joined
+    logits = copies * max_batch * ROWS_PER_SEQUENCE * dtype.itemsize
     scratch = min(MOST_BLOCKS, 2 * max_batch) * SCRATCH_WORDS * 4
     return blueprint.vocab_size * (logits + scratch)

@@ -19,9 +19,24 @@ class Activation(Enum):
     GELU_TANH = auto()
 
 
+class Cut(NamedTuple):
+    """The part of a tensor that one rank holds: these ranges along an axis, joined."""
+
+    axis: int
+    ranges: tuple[range, ...]
+
+
 class Parameter(NamedTuple):
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # as it is stored
+    cut: Cut | None = None
+
+    @property
+    def held_shape(self) -> tuple[int, ...]:
+        if not self.cut:
+            return self.shape
+        axis, ranges = self.cut
+        return (*self.shape[:axis], sum(map(len, ranges)), *self.shape[axis + 1 :])
 
 
 @dataclass(frozen=True)
@@ -31,6 +46,7 @@ class Projection:
     weights: tuple[Parameter, ...]
     biases: tuple[Parameter, ...] = ()
     transposed: bool = False  # stored as [inputs, outputs]
+    adds_bias: bool = True  # false if another rank does
 
 
 @dataclass(frozen=True)

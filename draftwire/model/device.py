@@ -14,6 +14,7 @@ from draftwire.model.blueprint import Blueprint
 from draftwire.model.weights import Weights
 from draftwire.ops.sampling import Sampler
 from draftwire.pages import Move
+from draftwire.parallel.group import Group
 from draftwire.settings import Dtype, ModelSettings
 
 OLDEST_GPU = (8, 0)
@@ -92,12 +93,21 @@ class Device(ABC):
 
     @abstractmethod
     def load(
-        self, blueprint: Blueprint, weights: Weights, dtype: torch.dtype, context: int
-    ) -> Model: ...
+        self,
+        blueprint: Blueprint,
+        weights: Weights,
+        dtype: torch.dtype,
+        context: int,
+        group: Group | None,
+    ) -> Model:
+        """With a group, the blueprint is this rank's shard."""
 
 
-def open_device(settings: ModelSettings) -> Device:
-    """Imports only the chosen path: the other's libraries may be absent."""
+def open_device(settings: ModelSettings, skip: int = 0) -> Device:
+    """Imports only the chosen path: the other's libraries may be absent.
+
+    `skip` passes over the GPUs of a machine's earlier ranks.
+    """
     name = settings.device
     if name == "auto":
         usable = torch.cuda.is_available() and torch.cuda.get_device_capability() >= OLDEST_GPU
@@ -108,7 +118,7 @@ def open_device(settings: ModelSettings) -> Device:
         return CpuDevice(int8=settings.int8)
     from draftwire.cuda import gpu
 
-    found = gpu.Gpu(name)
+    found = gpu.Gpu(f"cuda:{int(name.partition(':')[2] or 0) + skip}" if skip else name)
     from draftwire.cuda.device import CudaDevice
 
     return CudaDevice(found)

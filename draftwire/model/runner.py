@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import torch
@@ -9,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from draftwire.batch import PAGE_SIZE, Span
+from draftwire.errors import StartupError
 from draftwire.model.checkpoint import Checkpoint
 from draftwire.model.device import Capacity, Model, open_device
 from draftwire.model.memory import plan_memory
@@ -16,6 +19,10 @@ from draftwire.model.skeleton import blueprint_of
 from draftwire.model.weights import Weights
 from draftwire.ops.sampling import Draw
 from draftwire.pages import Move, PagePool, PageTable
+from draftwire.parallel.group import Group
+from draftwire.parallel.mirror import Leader, follow
+from draftwire.parallel.rank import Rank
+from draftwire.parallel.sharding import shard
 from draftwire.sampling import Sampling
 from draftwire.settings import ModelSettings
 from draftwire.tree import Tree
@@ -30,17 +37,31 @@ class ModelRunner:
         progress: Callable[[str], None] = lambda _: None,
         *,
         draft: bool = False,
+        rank: Rank | None = None,
     ) -> None:
+        """A rank other than 0 never returns: once it has loaded, it follows rank 0."""
         self._settings, self._is_draft = settings, draft
-        self.device = open_device(settings)
+        self.device = open_device(settings, rank.local_index if rank else 0)
+        self._group = group = Group(rank, self.device.where) if rank else None
+        self.hardware = self.device.hardware
         self.checkpoint = Checkpoint(settings.name, settings.revision)
         self.vocab_size: int = self.checkpoint.config.vocab_size
         self.prefill_chunk = settings.prefill_chunk or self.device.prefill_chunk
         with self.checkpoint.reading():
             self.blueprint = blueprint_of(self.checkpoint.config)
+            if group:
+                self.blueprint = shard(self.blueprint, group.rank.index, group.rank.count)
+                self.hardware = tuple(chain(*group.compare(self.hardware)))
+                if len({*group.compare(repr(replace(settings, device="auto")))}) > 1:
+                    raise StartupError("all ranks need the same model, with the same options")
             self.model, self.dtype, context = self._load(progress)
             # Measured again, since the other service may have loaded onto this device meanwhile.
             pages, self.max_context = self._plan(self.dtype, context, parameters=0)
+        if group and group.rank.index:
+            follow(self.model, self.device, group)
+        elif group:
+            self.model = Leader(self.model, group)
+        with self.checkpoint.reading():
             self.model.allocate(Capacity(pages, settings.max_batch, self.prefill_chunk))
             self.pool = PagePool(pages, caching=settings.prefix_cache)
             self._warm_up()
@@ -82,7 +103,7 @@ class ModelRunner:
         weights = Weights(self.checkpoint.weight_files(progress), config, asked, progress)
         _, context = self._plan(weights.stored, blueprint.context, parameters=blueprint.parameters)
         dtype, _ = self.device.dtypes(asked, weights.stored)
-        model = self.device.load(blueprint, weights, dtype, context)
+        model = self.device.load(blueprint, weights, dtype, context, self._group)
         weights.require_all_read()
         return model, dtype, context
 
@@ -98,9 +119,18 @@ class ModelRunner:
             model_context=context,
             needed=parameters * dtype.itemsize + working,
             page_bytes=blueprint.kv.page_bytes(kv_dtype),
-            available=device.free_memory(),
+            available=self._free_memory(),
             default_limit=device.draft_kv_bytes if self._is_draft else None,
         )
+
+    def _free_memory(self) -> int:
+        """The least that any rank has. A machine's CPU ranks share its memory."""
+        free = self.device.free_memory()
+        if not (group := self._group):
+            return free
+        sharers = group.rank.local_count if self.device.where.type == "cpu" else 1
+        least: int = min(group.compare(free // sharers))
+        return least
 
     def _warm_up(self) -> None:
         table = PageTable(self.pool)

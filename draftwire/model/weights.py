@@ -23,10 +23,10 @@ class _Entry(NamedTuple):
 
 
 class Weights:
-    """Hands out each tensor once. Only --dtype bfloat16 rounds any.
+    """Hands out each tensor once, or the part that a rank holds.
 
-    A file is mapped anew for every tensor and unmapped when that is dropped. With
-    `from_pretrained` the whole mapped file would stay resident beside our packed copy.
+    Only --dtype bfloat16 rounds any. A file is mapped anew for every tensor and unmapped when
+    that is dropped. With `from_pretrained` the whole file would stay resident beside our copy.
     """
 
     def __init__(
@@ -43,7 +43,8 @@ class Weights:
         parts = [self._take(each).to(dtype) for each in plan.weights]
         weight = parts[0] if len(parts) == 1 else torch.cat(parts)
         biases = [self._take(each).to(dtype) for each in plan.biases]
-        return weight.T if plan.transposed else weight, torch.cat(biases) if biases else None
+        bias = torch.cat(biases) if biases and plan.adds_bias else None
+        return weight.T if plan.transposed else weight, bias
 
     def norm(self, plan: Norm) -> tuple[Tensor, Tensor | None]:
         """The weight and the bias in fp32, since adding the offset would round a shorter type."""
@@ -69,6 +70,9 @@ class Weights:
         if tensor.shape != parameter.shape:
             found, expected = list(tensor.shape), list(parameter.shape)
             raise ValueError(f"{entry.name} is {found}, but its config says {expected}")
+        if cut := parameter.cut:
+            parts = [tensor.narrow(cut.axis, each.start, len(each)) for each in cut.ranges]
+            tensor = torch.cat(parts, cut.axis)
         self._progress(f"loading weights, {1 - len(self._unread) / self._count:.0%}")
         return tensor.bfloat16() if self._asked == Dtype.BFLOAT16 else tensor
 

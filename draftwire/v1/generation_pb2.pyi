@@ -67,6 +67,7 @@ class GenerateRequest(_message.Message):
     GUIDE_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     PROFILE_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Text, continued as it is. The tokenizer adds its usual special tokens."""
     max_tokens: _builtins.int
@@ -119,6 +120,14 @@ class GenerateRequest(_message.Message):
     def guide(self) -> Global___Guide:
         """The form that the answer must take."""
 
+    @_builtins.property
+    def resume(self) -> _containers.RepeatedCompositeFieldContainer[Global___Received]:
+        """Continues a stream that broke, on any verifier of the same model. Send the request as it was,
+        with one entry here for each sample, in order. The new stream gives only the rest, tokens and
+        text alike, and nothing for a sample that had ended. A greedy or seeded answer goes on as it
+        would have; any other goes on from the same distribution.
+        """
+
     def __init__(
         self,
         *,
@@ -138,10 +147,11 @@ class GenerateRequest(_message.Message):
         guide: Global___Guide | None = ...,
         cache_salt: _builtins.str = ...,
         profile: _builtins.bool = ...,
+        resume: _abc.Iterable[Global___Received] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_prompt", b"_prompt", "_samples", b"_samples", "guide", b"guide", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prompt", b"prompt", "samples", b"samples", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_prompt", b"_prompt", "_samples", b"_samples", "cache_salt", b"cache_salt", "guide", b"guide", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_tokens", b"min_tokens", "plain", b"plain", "profile", b"profile", "prompt", b"prompt", "return_prompt_token_ids", b"return_prompt_token_ids", "samples", b"samples", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_prompt", b"_prompt", "_samples", b"_samples", "cache_salt", b"cache_salt", "guide", b"guide", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_tokens", b"min_tokens", "plain", b"plain", "profile", b"profile", "prompt", b"prompt", "resume", b"resume", "return_prompt_token_ids", b"return_prompt_token_ids", "samples", b"samples", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -161,6 +171,30 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__samples) -> _WhichOneofReturnType__samples | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class Received(_message.Message):
+    """What a client has of one sample."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The token_ids of all its responses so far, which may be none."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Received: _TypeAlias = Received  # noqa: Y015
 
 @_typing.final
 class Guide(_message.Message):
@@ -507,7 +541,7 @@ class Usage(_message.Message):
     prompt_tokens: _builtins.int
     """Tokens in the prompt."""
     completion_tokens: _builtins.int
-    """Tokens in the answer."""
+    """Tokens in the answer, with those that it resumed from. The counts below are of this call alone."""
     steps: _builtins.int
     """Passes of the target that gave tokens."""
     draft_tokens: _builtins.int

@@ -102,7 +102,7 @@ class Hello(_message.Message):
     max_context: _builtins.int
     """The most tokens that a sequence and its tree may hold together."""
     max_sequences: _builtins.int
-    """The most sequences that may be open at once."""
+    """The most sequences that may be open at once, for all its verifiers together."""
     max_nodes: _builtins.int
     """The largest node budget that it has a use for."""
     fixed_budget: _builtins.bool
@@ -270,8 +270,11 @@ class DrafterEvent(_message.Message):
     READY_FIELD_NUMBER: _builtins.int
     TREE_FIELD_NUMBER: _builtins.int
     DECLINE_FIELD_NUMBER: _builtins.int
+    CROWDING_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     """As given in the open."""
+    crowding: _builtins.int
+    """Of no one sequence: how many it now has open for other verifiers. Until it says, none."""
     @_builtins.property
     def ready(self) -> Global___Ready:
         """The drafter has caught up."""
@@ -291,12 +294,13 @@ class DrafterEvent(_message.Message):
         ready: Global___Ready | None = ...,
         tree: Global___Tree | None = ...,
         decline: Global___Decline | None = ...,
+        crowding: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["decline", b"decline", "event", b"event", "ready", b"ready", "tree", b"tree"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["crowding", b"crowding", "decline", b"decline", "event", b"event", "ready", b"ready", "tree", b"tree"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decline", b"decline", "event", b"event", "ready", b"ready", "sequence_id", b"sequence_id", "tree", b"tree"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crowding", b"crowding", "decline", b"decline", "event", b"event", "ready", b"ready", "sequence_id", b"sequence_id", "tree", b"tree"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["ready", "tree", "decline"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["ready", "tree", "decline", "crowding"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 

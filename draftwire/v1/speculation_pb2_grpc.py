@@ -47,8 +47,8 @@ class SpeculationServiceServicer:
     """
 
     def Speculate(self, request_iterator, context):
-        """Carries all of one drafter's sequences. The drafter sends a hello and gets a welcome. Then,
-        for each sequence:
+        """Carries all of a verifier's sequences on one drafter. That sends a hello and gets a welcome.
+        Then, for each sequence:
 
         verifier: open, then features if asked for and a verdict after every step, and at last close
         drafter:  ready once it has caught up, then one tree for each verdict with a node budget

@@ -34,8 +34,8 @@ class SpeculationServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> SpeculationServiceAsyncStub: ...
     Speculate: _grpc.StreamStreamMultiCallable[_speculation_pb2.SpeculateRequest, _speculation_pb2.SpeculateResponse]
-    """Carries all of one drafter's sequences. The drafter sends a hello and gets a welcome. Then,
-    for each sequence:
+    """Carries all of a verifier's sequences on one drafter. That sends a hello and gets a welcome.
+    Then, for each sequence:
 
       verifier: open, then features if asked for and a verdict after every step, and at last close
       drafter:  ready once it has caught up, then one tree for each verdict with a node budget
@@ -60,8 +60,8 @@ class SpeculationServiceAsyncStub(SpeculationServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Speculate: _aio.StreamStreamMultiCallable[_speculation_pb2.SpeculateRequest, _speculation_pb2.SpeculateResponse]  # type: ignore[assignment]
-    """Carries all of one drafter's sequences. The drafter sends a hello and gets a welcome. Then,
-    for each sequence:
+    """Carries all of a verifier's sequences on one drafter. That sends a hello and gets a welcome.
+    Then, for each sequence:
 
       verifier: open, then features if asked for and a verdict after every step, and at last close
       drafter:  ready once it has caught up, then one tree for each verdict with a node budget
@@ -89,8 +89,8 @@ class SpeculationServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_speculation_pb2.SpeculateRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_speculation_pb2.SpeculateResponse], _abc.AsyncIterator[_speculation_pb2.SpeculateResponse]]:
-        """Carries all of one drafter's sequences. The drafter sends a hello and gets a welcome. Then,
-        for each sequence:
+        """Carries all of a verifier's sequences on one drafter. That sends a hello and gets a welcome.
+        Then, for each sequence:
 
           verifier: open, then features if asked for and a verdict after every step, and at last close
           drafter:  ready once it has caught up, then one tree for each verdict with a node budget

@@ -24,7 +24,7 @@ _REASON_CODES: dict[FinishReason | None, pb.FinishReason.ValueType] = {
     "length": pb.FINISH_REASON_LENGTH,
 }
 _REASONS = {code: reason for reason, code in _REASON_CODES.items()}
-_COMPOSITE = ("prompt", "messages", "token_ids", "sampling", "guide")  # fields of a request
+_COMPOSITE = ("prompt", "messages", "token_ids", "sampling", "guide", "resume")  # of a request
 
 
 def encode_sampling(sampling: Sampling) -> pb.Sampling:
@@ -49,6 +49,7 @@ def encode_request(request: Request) -> pb.GenerateRequest:
         message = pb.GenerateRequest(
             sampling=encode_sampling(request.sampling),
             guide=encode_guide(request.guide),
+            resume=[pb.Received(token_ids=each) for each in request.resume],
             **{name: value for name, value in vars(request).items() if name not in _COMPOSITE},
         )
         match request.prompt:
@@ -73,6 +74,7 @@ def decode_request(message: pb.GenerateRequest) -> Request:
         turns or list(message.token_ids) or message.prompt,
         sampling=decode_sampling(message.sampling),
         guide=decode_guide(message),
+        resume=[each.token_ids for each in message.resume],
         **{name: value for name, value in _given(message).items() if name not in _COMPOSITE},
     )
 

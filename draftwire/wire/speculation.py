@@ -8,6 +8,7 @@ from draftwire.errors import ProtocolError
 from draftwire.rules import Rules
 from draftwire.speculation import (
     Close,
+    Crowding,
     Decline,
     Draft,
     DrafterEvent,
@@ -146,6 +147,9 @@ def _decode_open(sequence_id: int, message: pb.Open, traceparent: str) -> Open:
 def encode_drafter_events(events: Iterable[DrafterEvent]) -> pb.SpeculateRequest:
     batch = pb.SpeculateRequest()
     for event in events:
+        if isinstance(event, Crowding):
+            batch.events.add(crowding=event.sequences)
+            continue
         message = batch.events.add(sequence_id=event.sequence_id)
         match event:
             case Ready():
@@ -177,6 +181,8 @@ def _decode_drafter_event(message: pb.DrafterEvent) -> DrafterEvent:
             return Ready(message.sequence_id, _seconds(message.ready.seconds))
         case "decline":
             return Decline(message.sequence_id)
+        case "crowding":
+            return Crowding(message.crowding)
         case "tree":
             sent = message.tree
             proposals = tuple(

@@ -1,4 +1,5 @@
 // Python bindings of attention, and of the whole decoder layer.
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -13,6 +14,8 @@ using namespace nb::literals;
 using Input = Array<const float, 2>;
 using Output = Array<float, 2>;
 using KvPages = Array<float, 4>;
+// A buffer for one rank's share, and the Python that replaces it with the ranks' sum.
+using Exchange = std::optional<std::pair<Output, std::function<void()>>>;
 using MaybeNorm = std::optional<Norm>;
 
 void make_layout(Layout* self, const Array<const int, 1>& row_starts,
@@ -63,21 +66,34 @@ void make_layer(DecoderLayer* self, const Norm& attention_norm, const Linear& qk
                           attention_out_norm, mlp_norm, std::move(mlp), mlp_out_norm};
 }
 
+std::function<void(float*)> adder(const Exchange& exchange, const Output& hidden) {
+  if (!exchange) return {};
+  require(has_shape(exchange->first, {hidden.shape(0), hidden.shape(1)}),
+          "a share must have the shape of hidden");
+  return [&exchange](float* out) {
+    const auto& [share, add_up] = *exchange;
+    std::copy_n(out, share.size(), share.data());
+    add_up();
+    std::copy_n(share.data(), share.size(), out);
+  };
+}
+
 void apply_layer(const DecoderLayer& layer, const Output& hidden,
                  const std::optional<std::pair<Input, Input>>& rotary, const Layout& layout,
-                 const KvPages& keys, const KvPages& values) {
+                 const KvPages& keys, const KvPages& values, const Exchange& exchange) {
   const Pages pages =
       checked_pages(keys, values, layout, layer.shape, layer.qkv.outputs, layer.output.inputs);
   const size_t rows = layout.rows(), head_dim = pages.head_dim;
   require(has_shape(hidden, {rows, size_t(layer.qkv.inputs)}), "hidden must be [rows, width]");
   require(fits(layer.query_norm, head_dim) && fits(layer.key_norm, head_dim),
           "a head's norm must be as wide as the head");
-  if (!rotary) return layer.apply(hidden.data(), {}, layout, pages);
+  const auto add_up = adder(exchange, hidden);
+  if (!rotary) return layer.apply(hidden.data(), {}, layout, pages, add_up);
   const auto& [cos, sin] = *rotary;
   const size_t turned = cos.shape(1);
   require(turned <= head_dim && has_shape(cos, {rows, turned}) && has_shape(sin, {rows, turned}),
           "cos and sin must be [rows, at most head_dim]");
-  layer.apply(hidden.data(), {cos.data(), sin.data(), int(turned)}, layout, pages);
+  layer.apply(hidden.data(), {cos.data(), sin.data(), int(turned)}, layout, pages, add_up);
 }
 
 }  // namespace
@@ -92,7 +108,7 @@ void bind_decoder(nb::module_& module) {
            "key_norm"_a.none(), "shape"_a, "output"_a, "attention_out_norm"_a.none(), "mlp_norm"_a,
            "mlp"_a, "mlp_out_norm"_a.none())
       .def("apply", apply_layer, "hidden"_a.noconvert(), "rotary"_a.none(), "layout"_a, keys,
-           values, WithoutGil());
+           values, "exchange"_a.noconvert() = nb::none(), WithoutGil());
   module.def("attend", apply_attention, "qkv"_a, "layout"_a, keys, values, "shape"_a,
              "out"_a.noconvert(), WithoutGil());
 }

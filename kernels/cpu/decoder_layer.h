@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -24,13 +25,16 @@ struct DecoderLayer {
   std::shared_ptr<FeedForward> mlp;
   std::optional<Norm> mlp_out_norm;
 
-  // Updates `hidden` [rows, width] in place.
-  void apply(float* hidden, Angles angles, const Layout& layout, const Pages& pages) const {
+  // Updates `hidden` [rows, width] in place. If this is one rank's shard of the layer, `add_up`
+  // turns its share of each half's output into the whole.
+  void apply(float* hidden, Angles angles, const Layout& layout, const Pages& pages,
+             const std::function<void(float*)>& add_up) const {
     const int rows = layout.rows(), width = qkv.inputs, stride = qkv.outputs;
     thread_local Scratch inputs, outputs;
     float *in = inputs.rows(rows, std::max(width, stride)),
           *out = outputs.rows(rows, std::max(width, stride));
     const auto add_out = [&](const std::optional<Norm>& norm) {
+      if (add_up) add_up(out);
       if (norm) norm->apply(out, rows, out);
       add(out, rows, width, hidden);
     };

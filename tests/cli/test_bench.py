@@ -217,4 +217,4 @@ async def test_a_peers_failure_is_named(status, text, cause):
 def test_a_prompt_that_is_too_long_is_named_before_anything_runs(zoo, tmp_path):
     path = write(tmp_path, LINES[0] + "\n" + json.dumps({"prompt": "a" * 3000}))
     result = draftwire("bench", path, "--model", zoo.target)
-    assert re.fullmatch(r"draftwire: .*line 2: .*context of 2048\n", result.stderr)
+    assert re.fullmatch(r"draftwire: .*line 2: .*context of 2048 allows 2047\n", result.stderr)

@@ -70,6 +70,9 @@ class Soak:
             requests = [random_request(self._random) for _ in range(128)]
             plain = (client.generate_all(replace(each, plain=True)) for each in requests)
             cases = list(zip(requests, await asyncio.gather(*plain), strict=True))
+            # The drafters' caches take their memory as they fill, which is no leak.
+            await asyncio.gather(*(self._ask(client, *each) for each in cases))
+            self.counts.clear()
             self._end = time.monotonic() + seconds
             asking = (self._keep_asking(client, cases) for _ in range(clients))
             await asyncio.gather(self._keep_breaking(), self._keep_weighing(), *asking)

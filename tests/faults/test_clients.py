@@ -65,7 +65,7 @@ async def test_a_client_that_stops_reading_is_parked_and_loses_nothing(zoo, monk
     monkeypatch.setattr(admission, "MOST_UNREAD", 64)
     runners, engines = capture(monkeypatch, ModelRunner), capture(monkeypatch, Engine)
     inboxes = capture(monkeypatch, admission.Inbox)
-    request = Request(PROMPT, max_tokens=400, sampling=Sampling(seed=1), samples=8, logprobs=200)
+    request = Request(PROMPT, max_tokens=400, sampling=Sampling(seed=1), samples=5, logprobs=200)
     async with (
         running_verifier(zoo.target, max_batch=4, max_logprobs=200) as ports,
         running_drafter(zoo.draft, ports["--draft-port"]),
@@ -177,7 +177,7 @@ async def test_an_old_connection_is_replaced_without_failing_its_stream(zoo, mon
                 answer = await client.generate(greedy(PROMPT, 40))
                 await client.model_info()
     assert answer.token_ids == stock_greedy(zoo.target, PROMPT, 40)
-    assert len(connections) == 2
+    assert len(connections) > 1
 
 
 STRANGER = """

@@ -3,7 +3,6 @@
 import asyncio
 import http.client
 import signal
-import sys
 import time
 from contextlib import ExitStack, closing
 from functools import partial
@@ -54,9 +53,9 @@ def verifier(zoo, tmp_path, stack):
     """Starts one. Gives it, a client, and the stream of its health from SERVING on."""
 
     def start(each_pass, *options):
-        command = (sys.executable, "-c", PATCHED.format(each_pass))
+        code = PATCHED.format(each_pass)
         arguments = ("verifier", "--model", zoo.target, *FREE_PORTS, *options)
-        service = stack.enter_context(Service(tmp_path / "log", *arguments, command=command))
+        service = stack.enter_context(Service(tmp_path / "log", *arguments, code=code))
         address = service.ports()["--port"]
         return service, stack.enter_context(Client(address)), watch(stack, address)
 

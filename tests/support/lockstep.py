@@ -9,7 +9,7 @@ import numpy as np
 from transformers import AutoTokenizer
 
 from drafter_svc.drafter import Drafter
-from drafter_svc.engine import Session
+from drafter_svc.engine import Engine as DrafterEngine
 from drafter_svc.methods.model import ModelDrafter
 from drafter_svc.settings import TreeLimits
 from draftwire import Request, RequestError, Sampling
@@ -151,13 +151,15 @@ class Answer:
 class Attached:
     """A drafter's end of a stream, with the messages that are on their way in each direction."""
 
-    def __init__(self, engine, drafter, hello, encoded):
+    def __init__(self, engine, drafter, hello, encoded, shared=None, scope=""):
         self._encoded = encoded
         self._pool, self.inbox, self.outbox, self.dismissal = engine.drafters, [], [], None
         welcome = welcome_of(engine.target)
         random, compile_guide = np.random.default_rng(0), partial(compiled, engine.target)
         compile_guide = None if drafter.tokenizer is None else compile_guide
-        self.session = Session(drafter, welcome, self.outbox.append, random, compile_guide)
+        self.engine = shared or DrafterEngine(drafter, hello, compile_guide)
+        self.session = self.engine.new_session(welcome, self.outbox.append, random, scope)
+        self.engine.attach(self.session)
         self.link = Link("test", hello, self.inbox.append)
         self._pool.attach(self.link)
 
@@ -184,7 +186,7 @@ class Attached:
 
     def settle(self):
         self.listen()
-        while self.session.work():
+        while self.engine.work():
             pass
         self.answer()
 
@@ -192,12 +194,12 @@ class Attached:
         """Settles only in part, so that verdicts also come while it is drafting ahead."""
         self.listen()
         for _ in range(rng.randint(1, 6)):
-            self.session.work()
+            self.engine.work()
         self.answer()
 
     def leave(self):
         self._pool.detach(self.link)
-        self.session.close()
+        self.engine.detach(self.session)
 
 
 class Lockstep:
@@ -215,6 +217,14 @@ class Lockstep:
         sizes = drafter.max_context, max_sequences, max_nodes
         hello = Hello("", *sizes, features=drafter.features, fixed_budget=not planned)
         self.attached.append(Attached(self.engine, drafter, hello, self._encoded))
+        return self.attached[-1]
+
+    def share(self, other, scope):
+        """Attaches a drafter that works for another verifier already."""
+        own = other.engine
+        self.attached.append(
+            Attached(self.engine, own.drafter, own.hello, self._encoded, own, scope)
+        )
         return self.attached[-1]
 
     def submit(self, request, sample_index=0):

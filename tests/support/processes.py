@@ -1,26 +1,25 @@
-"""The installed command as a long-lived process, and a proxy that can break its connection."""
+"""The command as a long-lived process, and a proxy that can break its connection."""
 
 import asyncio
 import re
-import subprocess
 import threading
 from contextlib import suppress
 
 from tests.support.compose import wait_until
-from tests.support.services import COMMAND
+from tests.support.forking import Fork
 
+MAIN = "from draftwire_cli.__main__ import main; main()"
 FREE_PORTS = ("--port", 0, "--draft-port", 0, "--http-port", 0)
 SMALL_TREES = ("--fixed-budget", "--max-depth", 3, "--max-nodes", 4, "--min-score", 0)
 
 
 class Service:
-    def __init__(self, log, *arguments, command=(COMMAND,)):
-        self.log, self._command = log, [*command, *map(str, arguments)]
+    def __init__(self, log, *arguments, code=MAIN):
+        self.log, self._code, self._arguments = log, code, [*map(str, arguments)]
         self.start()
 
     def start(self):
-        with self.log.open("w") as file:
-            self.process = subprocess.Popen(self._command, stderr=file)
+        self.process = Fork(self._code, self._arguments, self.log)
 
     def logged(self, pattern):
         """Waits for it, and gives the match."""

@@ -67,7 +67,7 @@ def running_verifier(name, *, until_ready=True, **options):
 
 def drafter_settings(name, address, limits=FULL_TREES, *, with_lookup=False, **options):
     model = ModelSettings(name, **options)
-    return DrafterSettings(model, address, limits=limits, with_lookup=with_lookup)
+    return DrafterSettings(model, (address,), limits=limits, with_lookup=with_lookup)
 
 
 def running_drafter(*arguments, until_ready=True, **options):

@@ -87,7 +87,7 @@ class History:
     def act(self):
         drafter = self.drafter
         weights = {self.submit: 4, self.cancel: 2, self.reconnect: 1, self.pair.turn: 20}
-        steps = (self.pair.engine.turn, drafter.listen, drafter.session.work, drafter.answer)
+        steps = (self.pair.engine.turn, drafter.listen, drafter.engine.work, drafter.answer)
         weights |= dict.fromkeys(steps, 8)
         self.rng.choices(list(weights), list(weights.values()))[0]()
 

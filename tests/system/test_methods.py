@@ -22,7 +22,7 @@ REQUESTS = [
 async def test_greedy_and_seeded_answers_are_those_of_plain_decoding(zoo, method):
     target, ways = drafts.family(zoo)
     async with running_verifier(target) as ports, AsyncClient(ports["--port"]) as client:
-        settings = drafts.settings_for(target, **ways[method], verifier=ports["--draft-port"])
+        settings = drafts.settings_for(target, **ways[method], verifiers=(ports["--draft-port"],))
         async with running_drafter_with(settings):
             drafted = await asyncio.gather(*map(client.generate, REQUESTS))
         plain = await asyncio.gather(*map(client.generate, REQUESTS))
@@ -33,7 +33,7 @@ async def test_greedy_and_seeded_answers_are_those_of_plain_decoding(zoo, method
 async def test_a_head_for_another_target_than_the_verifiers_is_refused_on_both_sides(zoo, caplog):
     own = zoo.model(num_hidden_layers=8)
     async with running_verifier(zoo.target) as ports:
-        settings = drafts.settings_for(own, drafts.eagle3(own), verifier=ports["--draft-port"])
+        settings = drafts.settings_for(own, drafts.eagle3(own), verifiers=(ports["--draft-port"],))
         with pytest.raises(StartupError, match="for a target of 8 layers"):
             await AsyncExitStack().enter_async_context(running_drafter_with(settings))
     assert "for a target of 8 layers" in caplog.text

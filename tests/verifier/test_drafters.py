@@ -22,7 +22,7 @@ def start(zoo, **options):
     pair.turn()
     assert pair.engine.turn() > 0
     drafter.listen()
-    assert drafter.session.work()
+    assert drafter.engine.work()
     return pair, drafter, result
 
 

@@ -121,7 +121,7 @@ def test_a_prefill_that_would_cost_the_target_more_than_it_saves_is_not_asked_fo
     zoo, monkeypatch, overlap, opened
 ):
     simulate_a_large_target(monkeypatch)
-    monkeypatch.setattr("drafter_svc.engine.Ready", lambda id_, _: Ready(id_, 300_000))
+    monkeypatch.setattr("drafter_svc.session.Ready", lambda id_, _: Ready(id_, 300_000))
     pair = Lockstep(zoo.target, overlap=overlap)
     drafter = pair.attach(model_drafter(zoo.target), planned=True)
     for max_tokens in (30, 10, 200):

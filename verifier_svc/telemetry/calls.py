@@ -87,6 +87,7 @@ class Call:
         )
         self._samples: dict[int, _Sample] = {}
         self._prompts: dict[int, int] = {}  # their lengths, by the index of their first sample
+        self._resumed: dict[int, int] = {}  # the tokens of each sample that another call made
         self._cause: dict[str, str] = {}
         self._trails: dict[Sequence, Trail] = {}
         self._cap = StepCap(calls.cap)
@@ -97,6 +98,7 @@ class Call:
     ) -> None:
         """Before they are queued. `between_steps` runs its argument on the model thread."""
         for index, sequence in enumerate(sequences):
+            self._resumed[index] = sequence.usage.completion_tokens
             if not sequence.rules.sample_index:
                 self._prompts[index] = sequence.usage.prompt_tokens
         if not self._span.is_recording():
@@ -111,7 +113,8 @@ class Call:
     def progressed(self, index: int, progress: Progress) -> None:
         now = time.perf_counter()
         sample = self._samples.setdefault(index, _Sample(now))
-        sample.last_at, sample.usage = now, progress.usage
+        made = progress.usage.completion_tokens - self._resumed[index]
+        sample.last_at, sample.usage = now, replace(progress.usage, completion_tokens=made)
         sample.finish_reason = progress.finish_reason
 
     def fail(self, code: Code, cause: str = "") -> None:
