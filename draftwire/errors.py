@@ -31,6 +31,12 @@ def require(name: str, value: object, valid: bool, expected: str) -> None:
         raise RequestError(f"{name} must be {expected}, not {value}")
 
 
+def internal_error(error: BaseException) -> RequestError:
+    """Names only its type, since an exception's own text may quote the request."""
+    cause = f"the verifier failed on this request, with {type(error).__name__}"
+    return RequestError(cause, grpc.StatusCode.INTERNAL)
+
+
 def first_line(error: BaseException) -> str:
     """The gist of another library's error."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

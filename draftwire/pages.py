@@ -31,6 +31,10 @@ class PagePool:
         self._keys: dict[int, bytes] = {}
 
     @property
+    def held(self) -> int:
+        return self.size - self.available
+
+    @property
     def available(self) -> int:
         return len(self.free) + len(self.idle)
 

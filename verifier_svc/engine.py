@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import grpc
 from torch import AcceleratorError, Tensor
 
-from draftwire.errors import RequestError
+from draftwire.errors import RequestError, internal_error
 from draftwire.generation import Profile, Request, Usage
 from draftwire.model.runner import ModelRunner
 from draftwire.ops.logits import edited, score
@@ -141,8 +141,7 @@ class Engine:
             raise
         except BaseException as error:  # a panic in the tokenizer's Rust is no Exception
             log.exception("a sequence failed")
-            cause = f"the verifier failed on this request, with {type(error).__name__}"
-            sequence.emit(RequestError(cause, grpc.StatusCode.INTERNAL))
+            sequence.emit(internal_error(error))
             self.scheduler.end(sequence)
 
     def _rules(self, request: Request, sample_index: int) -> Rules:

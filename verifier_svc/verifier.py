@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import grpc
 
-from draftwire.errors import RequestError
+from draftwire.errors import RequestError, internal_error
 from draftwire.generation import Chunk, Logprob, ModelInfo, Request
 from draftwire.grammar.compiler import GrammarCompiler
 from draftwire.guide import Guide
@@ -157,11 +157,9 @@ def require_loaded(loaded: asyncio.Future[Verifier]) -> Verifier:
 
 @contextmanager
 def _as_internal() -> Iterator[None]:
-    """An exception's own text may quote the request."""
     try:
         yield
     except RequestError:
         raise
     except Exception as error:
-        cause = f"the verifier failed on this request, with {type(error).__name__}"
-        raise RequestError(cause, grpc.StatusCode.INTERNAL) from error
+        raise internal_error(error) from error

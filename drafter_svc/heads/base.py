@@ -82,7 +82,7 @@ class HeadDrafter(Drafter):
         """Drafts for sequences that have all their rows, given the state of each one's last."""
 
     def held_pages(self) -> int:
-        return self.pool.size - self.pool.available
+        return self.pool.held
 
     def open(self, sequence: Sequence) -> None:
         self._restart(sequence, 0)

@@ -33,7 +33,7 @@ class ModelDrafter(Drafter):
         self._moves: list[list[Move]] = []  # of all rollbacks since the last pass
 
     def held_pages(self) -> int:
-        return self.model.pool.size - self.model.pool.available
+        return self.model.pool.held
 
     def open(self, sequence: Sequence) -> None:
         self._states[sequence] = _State(PageTable(self.model.pool, sequence.cache_salt))

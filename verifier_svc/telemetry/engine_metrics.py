@@ -103,7 +103,7 @@ class EngineMetrics:
 
         def pages() -> dict[str, int]:
             free, cached = len(pool.free), len(pool.idle)
-            return {"held": pool.size - free - cached, "cached": cached, "free": free}
+            return {"held": pool.held, "cached": cached, "free": free}
 
         running, waiting, links = scheduler.running, scheduler.waiting, engine.drafters.links
         gauge("num_requests_running", "Sequences that run.", self._one(lambda: len(running)))
