@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <new>
 
+#include "scratch.h"
 #include "simd.h"
 #include "threads.h"
 
@@ -17,6 +18,9 @@ namespace {
 constexpr int kPanel = 2 * kLanes;
 constexpr int kTileRows = kRegisters == 32 ? 12 : 6;  // two accumulators a row
 constexpr int kBlockRows = 16 * kTileRows;            // the rows that share one read of the weights
+constexpr int kSpan = 256;  // inputs: a span of a panel stays in L1, and one of a block in L2
+constexpr int kGroup = 8;   // the panels that share one read of a block's span
+constexpr int kPackedAhead = 128;  // floats
 // In flight over all of a tile's panels. Wide vectors use them up faster.
 constexpr int kPrefetchBytes = kLanes == 16 ? 8192 : 2048;
 
@@ -74,6 +78,13 @@ struct Product {
   float* out;
   int inputs, outputs;
 
+  // `sums` is [rows][vectors].
+  void write(int row, int rows, int panel, int vectors, const Vec* sums) const {
+    for (int r = row; r < row + rows; ++r) {
+      for (int v = 0; v < vectors; ++v) write(r, panel * kPanel + v * kLanes, *sums++);
+    }
+  }
+
   void write(int row, int output, Vec sums) const {
     const auto finish = [&](int count) {
       float* to = out + size_t(row) * outputs + output;
@@ -88,40 +99,33 @@ struct Product {
   }
 };
 
-// Multiplies Rows rows by Panels panels. Meanwhile it prefetches from `ahead`, at `pace` bytes an
-// input.
-template <int Rows, int Panels, class Slice>
-__attribute__((noinline)) void tile(const Product& product, const Slice* slices, int row, int panel,
+// Adds the products over `count` inputs to `sums` [Rows][2 * Panels]. `x` is [count][Rows] if
+// Packed, else [Rows][count]. Meanwhile it prefetches from `ahead`, at `pace` bytes an input.
+template <int Rows, int Panels, bool Packed, class Slice>
+__attribute__((noinline)) void tile(const float* x, const Slice* weights, size_t count, Vec* sums,
                                     const char* ahead, size_t pace) {
-  const size_t inputs = product.inputs;
-  const float* x = product.x + row * inputs;
-  const Slice* weights = slices + panel * inputs;
-  Vec low[Rows][Panels] = {}, high[Rows][Panels] = {};
+  Vec held[Rows * Panels * 2];
+#pragma GCC unroll 24
+  for (int i = 0; i < Rows * Panels * 2; ++i) held[i] = sums[i];
 #pragma GCC unroll 2
-  for (size_t k = 0; k < inputs; ++k, ahead += pace) {
+  for (size_t k = 0; k < count; ++k, ahead += pace) {
+    if (Packed) __builtin_prefetch(x + k * Rows + kPackedAhead);
 #pragma GCC unroll 4
     for (int p = 0; p < Panels; ++p) {
-      __builtin_prefetch(ahead + p * inputs * sizeof(Slice));
-      const Slice& slice = weights[p * inputs + k];
-      const Vec weight_low = slice.low(), weight_high = slice.high();
+      __builtin_prefetch(ahead + p * count * sizeof(Slice), 0, Packed ? 2 : 3);  // to L2, or L1
+      const Slice& slice = weights[p * count + k];
+      const Vec low = slice.low(), high = slice.high();
 #pragma GCC unroll 12
       for (int r = 0; r < Rows; ++r) {
-        const Vec value = broadcast(x[r * inputs + k]);
-        low[r][p] = multiply_add(value, weight_low, low[r][p]);
-        high[r][p] = multiply_add(value, weight_high, high[r][p]);
+        const Vec value = broadcast(x[Packed ? k * Rows + r : r * count + k]);
+        const int i = (r * Panels + p) * 2;
+        held[i] = multiply_add(value, low, held[i]);
+        held[i + 1] = multiply_add(value, high, held[i + 1]);
       }
     }
   }
-  Vec sums[Rows][2 * Panels];  // a copy, so that the accumulators stay in registers above
-#pragma GCC unroll 12
-  for (int r = 0; r < Rows; ++r) {
-#pragma GCC unroll 4
-    for (int p = 0; p < Panels; ++p) sums[r][2 * p] = low[r][p], sums[r][2 * p + 1] = high[r][p];
-  }
-  for (int r = 0; r < Rows; ++r) {
-    for (int v = 0; v < 2 * Panels; ++v)
-      product.write(row + r, panel * kPanel + v * kLanes, sums[r][v]);
-  }
+#pragma GCC unroll 24
+  for (int i = 0; i < Rows * Panels * 2; ++i) sums[i] = held[i];
 }
 
 // One tile holds all the rows, and memory binds. Very few rows take several panels at once, which
@@ -129,30 +133,70 @@ __attribute__((noinline)) void tile(const Product& product, const Slice* slices,
 template <int Rows, class Slice>
 void stream(const Product& product, const Slice* slices, int panel, int end) {
   constexpr int kPanels = Rows == 1 ? 4 : Rows < kTileRows / 2 ? 2 : 1;
-  const auto ahead = [&] {
-    const Slice* current = slices + size_t(panel) * product.inputs;
-    return reinterpret_cast<const char*>(current) + kPrefetchBytes / kPanels;
+  const auto take = [&]<int Panels>() {
+    const Slice* weights = slices + size_t(panel) * product.inputs;
+    const char* ahead = reinterpret_cast<const char*>(weights) + kPrefetchBytes / kPanels;
+    Vec sums[Rows * Panels * 2] = {};
+    tile<Rows, Panels, false>(product.x, weights, product.inputs, sums, ahead, sizeof(Slice));
+    product.write(0, Rows, panel, 2 * Panels, sums);
   };
-  for (; panel + kPanels <= end; panel += kPanels) {
-    tile<Rows, kPanels>(product, slices, 0, panel, ahead(), sizeof(Slice));
-  }
-  for (; panel < end; ++panel) tile<Rows, 1>(product, slices, 0, panel, ahead(), sizeof(Slice));
+  for (; panel + kPanels <= end; panel += kPanels) take.template operator()<kPanels>();
+  for (; panel < end; ++panel) take.template operator()<1>();
 }
 
-// Several tiles reuse a panel from cache, and arithmetic binds. Each fetches its share of the next
-// panel.
-template <class Slice>
-void reuse(const Product& product, const Slice* slices, int rows, int panel, int end) {
-  const int tiles = ceil_div(rows, kTileRows);
-  const size_t pace = ceil_div(sizeof(Slice), tiles);
-  for (; panel < end; ++panel) {
-    const char* next = reinterpret_cast<const char*>(slices + size_t(panel + 1) * product.inputs);
-    for (int t = 0; t < tiles; ++t) {
-      const int row = rows * t / tiles;
-      const char* ahead = next + product.inputs * sizeof(Slice) * t / tiles;
-      with_constant<kTileRows>(rows * (t + 1) / tiles - row, [&](auto height) {
-        tile<height, 1>(product, slices, row, panel, ahead, pace);
+// The rows are shared evenly among as few tiles as hold them.
+int first_row(int tile, int rows) { return rows * tile / ceil_div(rows, kTileRows); }
+
+// Wide rows overflow the L2 cache, and often lie a multiple of 4 KB apart, where more than eight
+// overflow one set of L1. With narrow rows or low tiles, the copy costs more than it saves.
+bool pays_to_pack(int rows, int inputs) { return std::min(rows, kTileRows) > 8 && inputs >= 2048; }
+
+// Copies x [rows][inputs] to [span][tile][input][row], the order in which `reuse` reads it.
+const float* pack(const float* x, int rows, int inputs) {
+  thread_local Scratch scratch;
+  float* packed = scratch.rows(rows, inputs);
+  parallel_for(ceil_div(inputs, kSpan), [&](int span) {
+    const int start = span * kSpan, end = std::min(start + kSpan, inputs);
+    float* to = packed + size_t(start) * rows;
+    for (int t = 0; t < ceil_div(rows, kTileRows); ++t) {
+      const size_t row = first_row(t, rows);
+      with_constant<kTileRows>(first_row(t + 1, rows) - row, [&](auto height) {
+        for (int k = start; k < end; ++k) {
+          for (int r = 0; r < height; ++r) *to++ = x[(row + r) * inputs + k];
+        }
       });
+    }
+  });
+  return packed;
+}
+
+// Several tiles reuse the weights from cache, and arithmetic binds. Each fetches its share of the
+// weights that come next. A sum rests in memory between spans, which changes no bit.
+template <bool Packed, class Slice>
+void reuse(const Product& product, const Slice* slices, int rows, int first, int end) {
+  const int tiles = ceil_div(rows, kTileRows), inputs = product.inputs;
+  const int span = Packed ? kSpan : inputs;
+  const size_t pace = ceil_div(sizeof(Slice), tiles);
+  const auto weights = [&](size_t panel, int start) { return slices + panel * inputs + start; };
+  thread_local std::vector<Vec> partial(Packed ? kGroup * kBlockRows * 2 : kTileRows * 2);
+  for (int start = 0; start < inputs; start += span) {
+    const int count = std::min(span, inputs - start);
+    const bool is_last = start + count == inputs;
+    const Slice* after = is_last ? weights(end, 0) : weights(first, start + count);
+    for (int panel = first; panel < end; ++panel) {
+      const auto* next =
+          reinterpret_cast<const char*>(panel + 1 < end ? weights(panel + 1, start) : after);
+      for (int t = 0; t < tiles; ++t) {
+        const int row = first_row(t, rows);
+        const float* x = product.x + size_t(start) * rows + size_t(row) * count;
+        const char* ahead = next + count * sizeof(Slice) * t / tiles;
+        Vec* sums = &partial[Packed ? ((panel - first) * rows + row) * 2 : 0];
+        with_constant<kTileRows>(first_row(t + 1, rows) - row, [&](auto height) {
+          if (start == 0) std::fill_n(sums, 2 * height, Vec{});
+          tile<height, 1, Packed>(x, weights(panel, start), count, sums, ahead, pace);
+          if (is_last) product.write(row, height, panel, 2, sums);
+        });
+      }
     }
   }
 }
@@ -201,7 +245,8 @@ void Linear::apply(const float* x, int rows, float* out) const {
   for (int block = 0; block < blocks; ++block) {
     const size_t first = size_t(rows) * block / blocks;
     const int count = size_t(rows) * (block + 1) / blocks - first;
-    const Product product{x + first * inputs,
+    const bool packs = pays_to_pack(count, inputs);
+    const Product product{packs ? pack(x + first * inputs, count, inputs) : x + first * inputs,
                           bias_.empty() ? nullptr : bias_.data(),
                           scales_.empty() ? nullptr : scales_.data(),
                           out + first * outputs,
@@ -209,10 +254,16 @@ void Linear::apply(const float* x, int rows, float* out) const {
                           outputs};
     with_slices(type_, panels_.get(), [&](const auto* slices) {
       parallel_for(starts.size() - 1, [&](int run) {
-        if (count > kTileRows) return reuse(product, slices, count, starts[run], starts[run + 1]);
-        with_constant<kTileRows>(count, [&](auto height) {
-          stream<height>(product, slices, starts[run], starts[run + 1]);
-        });
+        const int begin = starts[run], end = starts[run + 1];
+        if (packs) {
+          for (int panel = begin; panel < end; panel += kGroup)
+            reuse<true>(product, slices, count, panel, std::min(end, panel + kGroup));
+        } else if (count > kTileRows) {
+          reuse<false>(product, slices, count, begin, end);
+        } else {
+          with_constant<kTileRows>(
+              count, [&](auto height) { stream<height>(product, slices, begin, end); });
+        }
       });
     });
   }

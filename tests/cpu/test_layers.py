@@ -39,9 +39,12 @@ def test_linear_matches_its_reference(dtype, biased, outputs, inputs):
 
 
 @DTYPES
-def test_a_linear_row_has_the_same_bits_in_any_batch(dtype):
-    linear = layers.Linear(torch.randn(531, 257).to(dtype), torch.randn(531))
-    assert_rows_are_independent(linear, torch.randn(200, 257))
+@pytest.mark.parametrize(
+    ("outputs", "inputs"), [(531, 257), (1700, 2050)], ids=["narrow", "packed"]
+)
+def test_a_linear_row_has_the_same_bits_in_any_batch(dtype, outputs, inputs):
+    linear = layers.Linear(torch.randn(outputs, inputs).to(dtype), torch.randn(outputs))
+    assert_rows_are_independent(linear, torch.randn(200, inputs))
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (7, 3), (1100, 65)])
