@@ -19,6 +19,9 @@ class Costs:
     """
 
     def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
         terms = 3 + len(BENDS)
         self._products, self._sums = np.zeros((terms, terms)), np.zeros(terms)
         self._weights = np.zeros(terms)

@@ -60,6 +60,7 @@ class Planner:
     def __init__(self, costs: Costs, *, may_rest: bool = True) -> None:
         self._costs, self._may_rest = costs, may_rest
         self._accounts: dict[int, _Account] = {}
+        self._patience = FIRST_REST  # hopeless steps to go before the costs are doubted, once
 
     def is_resting(self, load: Load) -> bool:
         return self._account(load).rest > 0
@@ -106,6 +107,7 @@ class Planner:
     def record(self, load: Load, result: Result) -> None:
         """Takes every step, with trees or without."""
         account = self._account(load)
+        self._doubt_costs(load, result)
         if account.rest or not result.trees:
             account.rest = max(0, account.rest - 1)
             return
@@ -128,6 +130,16 @@ class Planner:
     def _is_informed(self) -> bool:
         """The first step is a prefill, and the second shows what plain decoding takes."""
         return self._costs.steps >= 2
+
+    def _doubt_costs(self, load: Load, result: Result) -> None:
+        """A stalled prefill can make every node look too dear, and plain steps never correct it."""
+        if result.nodes:
+            self._patience = 0
+        is_alone = load.sequences == 1 and not self.is_resting(load)
+        if self._patience and is_alone and not self.gain(load):
+            self._patience -= 1
+            if not self._patience:
+                self._costs.forget()
 
     def _account(self, load: Load) -> _Account:
         return self._accounts.setdefault(load.sequences.bit_length(), _Account())

@@ -107,6 +107,23 @@ def test_a_probe_brings_a_draft_back_once_it_is_good():
     assert world.run(200) > 0.95 * world.best_rate
 
 
+def test_a_stalled_first_prefill_does_not_stop_the_drafting_for_good():
+    world, unstalled = World(cpu, 1, chance=0.8), World(cpu, 1, chance=0.8)
+    unstalled.run(110)
+    world.costs.record(12, 1, 100, 100 * cpu(12))
+    world.run(10)
+    assert world.planner.gain(world.load) == 0
+    world.run(100)
+    assert world.run(200) == pytest.approx(unstalled.run(200), rel=0.02)
+
+
+def test_a_machine_on_which_no_row_can_gain_is_probed_once():
+    world = World(lambda rows: 0.1 * rows, 1, chance=0.8)
+    world.costs.record(2, 1, 100, 0.2)
+    assert world.run(1500) > 0.97 * world.fixed_rate(0)
+    assert 0 < np.count_nonzero(world.sizes) < 5
+
+
 def test_a_poor_record_lowers_the_promise_at_that_batch_size_alone():
     poor, good = (World(cpu, 1, chance, claimed=0.8) for chance in (0, 0.8))
     for world in (poor, good):
