@@ -150,7 +150,7 @@ class Session:
             start, was_sent, early = time.perf_counter(), ahead.done, ahead.tree_for(committed)
             if early is not None and not was_sent:
                 seconds = time.perf_counter() - start
-                self.send([Draft(verdict.sequence_id, verdict.step, early, committed, seconds)])
+                self.send([Draft(verdict.sequence_id, verdict.step, early, seconds=seconds)])
         if sequence.ready:
             self._trace(sequence, verdict.traceparent)
         if ahead and early is not None:

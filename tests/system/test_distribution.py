@@ -9,6 +9,7 @@ from random import Random
 import pytest
 
 from drafter_svc import guessing
+from drafter_svc.ahead import Ahead
 from drafter_svc.methods import lookup
 from drafter_svc.settings import TreeLimits
 from draftwire import AsyncClient, Guide, Request, Sampling, Usage
@@ -99,8 +100,19 @@ def test_it_does_so_with_the_planner_and_trees_drafted_ahead(models, monkeypatch
     pair = Lockstep(models[0], overlap=True)
     pair.attach(drafter_for(*models, PLANNED, with_lookup=with_lookup), planned=True)
     pair.dawdling, request = Random(0), Request(PROMPT, max_tokens=LENGTH, profile=True)
+    was_sent, tree_for = [], Ahead.tree_for
+
+    def noting(ahead, verdict):
+        done, tree = ahead.done, tree_for(ahead, verdict)
+        was_sent.extend([] if tree is None else [done])
+        return tree
+
+    monkeypatch.setattr(Ahead, "tree_for", noting)
     results = [pair.run(request)[0] for _ in range(SAMPLES)]
-    assert sum(each.steps[-1].profile.early_steps for each in results) > SAMPLES / 5
+    assert len(was_sent) > SAMPLES / 5
+    # A tree that is finished after its verdict saves no round trip, and is no hit.
+    hits = sum(each.steps[-1].profile.early_steps for each in results)
+    assert len(was_sent) > sum(was_sent) == hits > 0
     assert fits([each.tokens for each in results], joint(models[0], Sampling()))
 
 
