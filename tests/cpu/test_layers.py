@@ -47,7 +47,7 @@ def test_a_linear_row_has_the_same_bits_in_any_batch(dtype, outputs, inputs):
     assert_rows_are_independent(linear, torch.randn(200, inputs))
 
 
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (7, 3), (1100, 65)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (7, 3), (1100, 65), (1700, 2050)])
 def test_an_8_bit_linear_is_the_product_with_weights_within_half_a_step(outputs, inputs):
     weight, bias = torch.randn(outputs, inputs) * torch.rand(outputs, 1), torch.randn(outputs)
     weight[3:4] = 0
