@@ -26,7 +26,7 @@ def launch_apart(pair: PairOptions, round_trip: float) -> Iterator[Services]:
             services = stack.enter_context(launching)
         with _pinned(second):
             proxy = stack.enter_context(delayed(addresses["--draft-port"], round_trip / 2))
-            stack.enter_context(
+            services.processes["drafter"] = stack.enter_context(
                 child(replace(pair.drafter(), verifiers=(proxy,)), logging.ERROR, news)
             )
         while True:

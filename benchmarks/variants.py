@@ -1,7 +1,6 @@
 """`python -m benchmarks.variants WHAT FILE`: times configurations of Draftwire side by side."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
@@ -17,6 +16,7 @@ from draftwire_cli.bench.prompts import pick, read_prompts
 from draftwire_cli.bench.report import show
 from draftwire_cli.bench.running import cases_of, measure
 from draftwire_cli.bench.systems import System, draftwire_system
+from draftwire_cli.launcher import Services
 from draftwire_cli.options import PairOptions, ungrouped
 from draftwire_cli.terminal import launch_with_progress
 from verifier_svc.settings import Overlap
@@ -37,11 +37,11 @@ class Variants:
 
     def __init__(self, pair: PairOptions, stack: ExitStack) -> None:
         self._pair, self._stack = pair, stack
+        self.services: list[Services] = []
 
     def overlap(self) -> dict[str, System]:
         def client(overlap: Overlap) -> Client:
-            launching = launch_apart(replace(self._pair, overlap=overlap), ROUND_TRIP)
-            return self._stack.enter_context(Client(self._stack.enter_context(launching).address))
+            return self._connect(launch_apart(replace(self._pair, overlap=overlap), ROUND_TRIP))
 
         clients = {"overlap by default": client(Overlap.AUTO), "overlap off": client(Overlap.OFF)}
         return _with_plain(clients)
@@ -67,7 +67,13 @@ class Variants:
         folder = self._stack.enter_context(TemporaryDirectory())
         _save_scrambled(self._pair.drafter().model.name, folder)
         useless = self._client(replace(self._pair, draft_model=folder), lookup=False)
-        return _with_plain({"default": self._client(), "useless draft": useless})
+        clients = {"default": self._client(), "useless draft": useless}
+        # Two verifiers differ by a few percent, so each is compared with its own plain decoding.
+        return {
+            name + suffix: draftwire_system(client, plain=bool(suffix))
+            for name, client in clients.items()
+            for suffix in ("", ", plain")
+        }
 
     def parts(self) -> dict[str, System]:
         return _with_plain(
@@ -91,7 +97,10 @@ class Variants:
 
     def _client(self, pair: PairOptions | None = None, **drafting: Any) -> Client:
         pair = replace(pair or self._pair, drafting=replace(self._pair.drafting, **drafting))
-        services = self._stack.enter_context(launch_with_progress(pair))
+        return self._connect(launch_with_progress(pair))
+
+    def _connect(self, launching: AbstractContextManager[Services]) -> Client:
+        self.services.append(services := self._stack.enter_context(launching))
         return self._stack.enter_context(Client(services.address))
 
 
@@ -136,10 +145,11 @@ def main(
     prompts = pick(read_prompts(file, raw=False), per_group, group or ())
     cases = list(cases_of(prompts, file, pair.target.settings(pair.model), template))
     with ExitStack() as stack:
-        systems: Callable[[], dict[str, System]] = getattr(Variants(pair, stack), what)
-        started = systems()
+        variants = Variants(pair, stack)
+        systems: dict[str, System] = getattr(variants, what)()
         for count in concurrency or [1]:
-            show(measure(started, cases, rounds=rounds, concurrency=count))
+            *_, last = measure(systems, cases, variants.services, rounds=rounds, concurrency=count)
+            show(last)
 
 
 if __name__ == "__main__":

@@ -38,6 +38,12 @@ class Services:
             if isinstance(status, DraftwireError):
                 yield role_of(settings), status
 
+    def check(self) -> None:
+        """Raises if a child has exited."""
+        for role, process in self.processes.items():
+            if (code := process.poll()) is not None:
+                raise _exit_error(role, code)
+
     def drain(self, grace: float) -> None:
         """Stops the verifier first, so that its last answers still have their drafter."""
         verifier = self.processes["verifier"]

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from drafter_svc.settings import NGRAM, DrafterSettings, LookupSettings, Method, TreeLimits
+from draftwire.errors import DraftwireError
 from draftwire.sampling import Sampling
 from draftwire.settings import Dtype, ModelSettings
 from draftwire_cli.listening import ListeningOptions
@@ -129,6 +130,10 @@ class PairOptions:
     ] = False
     target: ModelOptions
     drafting: DraftingOptions
+
+    def __post_init__(self) -> None:
+        if self.in_process and self.overlap == Overlap.ON:
+            raise DraftwireError("--overlap on needs two processes, and --in-process has one")
 
     def verifier(self, listening: ListeningOptions) -> VerifierSettings:
         return listening.settings(self.target.settings(self.model), self.overlap)

@@ -81,10 +81,13 @@ def bench(
         out.print(f"Prompts: {len(cases)}. Tokens each: up to {max_tokens}. Rounds: {rounds}.")
         for count in dict.fromkeys(concurrency or [1]):
             chosen = systems | servers | (unbatched if count == 1 else {})
-            show(figures := measure(chosen, cases, rounds=rounds, concurrency=count))
+            if count > (batch := pair.target.max_batch):
+                out.print(f"Of {count} requests, all but --max-batch ({batch}) will queue.")
+            for figures in measure(chosen, cases, [services], rounds=rounds, concurrency=count):
+                output.save(about, results + figures)
+            show(figures)
             results += figures
             failures += len(chosen) - len(figures)
-            output.save(about, results)
         out.print(_peak_memory(services))
     if failures:
         raise DraftwireError("not every system could be measured")

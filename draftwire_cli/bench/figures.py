@@ -24,10 +24,11 @@ class Figures:
     concurrency: int
     decode_rate: float | None
     decode_rates: list[float]  # by round
-    overall_rate: float  # with prefill counted in the time
+    overall_rate: float | None  # with prefill counted in the time
     overall_rates: list[float]
     prefill_rate: float | None
-    first_token_ms: float
+    cached_tokens: int  # of all the prompts; with any, the prefill is not comparable
+    first_token_ms: float | None
     gap_p50_ms: float | None
     gap_p99_ms: float | None
     answers: int
@@ -50,10 +51,13 @@ def summarise(system: str, rounds: Rounds, ours: Rounds, groups: list[str]) -> F
     answers, concurrency = _flat(rounds), len(rounds[0][0])
     timings = [sum((together([a.watch for a in wave]) for wave in r), Timing()) for r in rounds]
     rates = [each.decode_rate for each in timings if each.decode_rate]
+    is_whole = answers[0].is_prefill_timed
     overall = [
         sum(each.watch.tokens for each in _flat([own])) / (t.prefill_seconds + t.decode_seconds)
         for own, t in zip(rounds, timings, strict=True)
+        if is_whole
     ]
+    first_token = median(each.watch.timing().prefill_seconds for each in answers)
     gaps = [1000 * gap for each in answers for gap in each.watch.gaps()]
     by_group = defaultdict[str, Usage](Usage)
     for group, answer in zip(cycle(groups), answers):
@@ -67,10 +71,11 @@ def summarise(system: str, rounds: Rounds, ours: Rounds, groups: list[str]) -> F
         concurrency=concurrency,
         decode_rate=median(rates) if rates else None,
         decode_rates=rates,
-        overall_rate=median(overall),
+        overall_rate=median(overall) if overall else None,
         overall_rates=overall,
         prefill_rate=prefill if prefill and concurrency == 1 else None,
-        first_token_ms=1000 * median(each.watch.timing().prefill_seconds for each in answers),
+        cached_tokens=usage.cached_tokens,
+        first_token_ms=1000 * first_token if is_whole else None,
         gap_p50_ms=float(np.percentile(gaps, 50)) if gaps else None,
         gap_p99_ms=float(np.percentile(gaps, 99)) if gaps else None,
         answers=len(answers),

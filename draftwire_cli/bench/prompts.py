@@ -30,27 +30,31 @@ class Prompt:
 
 def read_prompts(path: Path, *, raw: bool) -> list[Prompt]:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        lines = path.read_bytes().splitlines()
     except OSError as error:
         raise DraftwireError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise DraftwireError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     prompts = []
-    # Not splitlines, which also splits at characters that JSON strings may hold.
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
+    for number, line in enumerate(lines, 1):
+        place = f"{path}, line {number}"
         try:
-            record = json.loads(line)
+            # Line by line, since joined files have a byte-order mark at the start of each.
+            if not (text := line.decode("utf-8-sig")).strip():
+                continue
+            record = json.loads(text)
             content = _content(record, raw=raw)
             json.dumps(record, ensure_ascii=False).encode()  # refuses half of a surrogate pair
+        except UnicodeDecodeError:
+            raise DraftwireError(f"{place}: not UTF-8 text; save the file as UTF-8") from None
         except json.JSONDecodeError as error:
             fault = f"not JSON at column {error.colno} ({error.msg})"
-            raise DraftwireError(f"{path}, line {number}: {fault}") from None
+            raise DraftwireError(
+                f'{place}: {fault}; write each line as {{"prompt": "…"}}'
+            ) from None
         except ValueError as error:
-            raise DraftwireError(f"{path}, line {number}: {error}") from None
+            raise DraftwireError(f"{place}: {error}") from None
         category = str(record.get("category") or "").strip().lower()
-        prompts.append(Prompt(content, "mt_bench" if category in MT_BENCH else category, number))
+        group = "mt_bench" if "turns" in record and category in MT_BENCH else category
+        prompts.append(Prompt(content, group, number))
     if not prompts:
         raise DraftwireError(f"{path} holds no prompts")
     return prompts

@@ -21,6 +21,9 @@ def show(results: list[Figures]) -> None:
     for table in tables(results):
         out.print(table)
     for each in results:
+        if each.cached_tokens:
+            warning = "has its prompt cache on, so its prefill is not comparable"
+            out.print(printable(f"{each.system} {warning}"))
         if each.acceptance_length:
             depths = " ".join(f"{share:.0%}" for share in each.acceptance_by_position[:POSITIONS])
             groups = (f"{g or 'no group'} {n:.2f}" for g, n in each.acceptance_by_group.items())

@@ -1,6 +1,7 @@
 """Runs the systems in turn on each wave of requests, round after round."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import cycle, islice, product
 from multiprocessing.pool import ThreadPool
@@ -11,6 +12,7 @@ from draftwire.settings import ModelSettings
 from draftwire_cli.bench.figures import Figures, Rounds, summarise
 from draftwire_cli.bench.prompts import Prompt
 from draftwire_cli.bench.systems import Answer, System
+from draftwire_cli.launcher import Services
 from draftwire_cli.terminal import console, printable, show_error
 from draftwire_cli.timing import together
 from verifier_svc.prompts import encode_prompt
@@ -41,41 +43,57 @@ def cases_of(
 
 
 def measure(
-    systems: dict[str, System], cases: list[Case], *, rounds: int, concurrency: int = 1
-) -> list[Figures]:
-    """A wave is `concurrency` requests sent at once. The first prompts fill the last wave up.
+    systems: dict[str, System],
+    cases: list[Case],
+    services: Collection[Services],
+    *,
+    rounds: int,
+    concurrency: int = 1,
+) -> Iterator[list[Figures]]:
+    """Gives the figures so far after each round.
 
-    A system that fails is named and left out, unless it is the first.
+    A wave is `concurrency` requests sent at once. The first prompts fill the last wave up.
+    A system that fails is named and left out. If it is the first, or one of `services` ends, the
+    run fails: without its drafter, a verifier would go on plainly under the same name.
     """
     waves = [
         list(islice(cycle(cases), start, start + concurrency))
         for start in range(0, len(cases), concurrency)
     ]
-    shortest = min((request for _, request in cases), key=lambda each: len(each.prompt))
-    for system in systems.values():
-        system(replace(shortest, max_tokens=WARM_UP_TOKENS))
-    results: dict[str, Rounds] = {name: [[] for _ in range(rounds)] for name in systems}
-    ours = next(iter(results.values()))
-    with ThreadPool(concurrency) as pool:
-        for round_, (index, wave), name in product(range(rounds), enumerate(waves, 1), systems):
-            if name not in results:
-                continue
-            try:
-                answers = pool.map(systems[name], [request for _, request in wave], chunksize=1)
-            except DraftwireError as error:
-                if results.pop(name) is ours:
-                    raise
-                show_error(f"{name} is left out: {error}")
-                continue
-            results[name][round_].append(answers)
-            place = f"{concurrency} at once, round {round_ + 1}/{rounds}, wave {index}/{len(waves)}"
-            console.print(printable(f"{place}, {name}: {_progress(answers)}"))
     groups = [group for wave in waves for group, _ in wave]
-    return [summarise(name, each, ours, groups) for name, each in results.items()]
+    results: dict[str, Rounds] = {name: [] for name in systems}
+    ours = next(iter(results.values()))
+
+    def run(name: str, requests: list[Request]) -> list[Answer]:
+        try:
+            return pool.map(systems[name], requests, chunksize=1)
+        except DraftwireError as error:
+            if results.pop(name) is ours:
+                raise
+            show_error(f"{name} is left out: {error}")
+            return []
+        finally:
+            for each in services:
+                each.check()
+
+    shortest = min((request for _, request in cases), key=lambda each: len(each.prompt))
+    with ThreadPool(concurrency) as pool:
+        for name in systems:
+            run(name, [replace(shortest, max_tokens=WARM_UP_TOKENS)])
+        for round_ in range(rounds):
+            order = deque(results)
+            order.rotate(-round_)  # so that no system always has the same place
+            for each in results.values():
+                each.append([])
+            for (index, wave), name in product(enumerate(waves, 1), order):
+                if name in results and (answers := run(name, [request for _, request in wave])):
+                    results[name][-1].append(answers)
+                    place = f"round {round_ + 1}/{rounds}, wave {index}/{len(waves)}"
+                    line = f"{concurrency} at once, {place}, {name}: {_progress(answers)}"
+                    console.print(printable(line))
+            yield [summarise(name, each, ours, groups) for name, each in results.items()]
 
 
 def _progress(answers: list[Answer]) -> str:
     rate = together([each.watch for each in answers]).decode_rate
-    cached = any(each.usage.cached_tokens for each in answers)
-    warning = "; its prompt cache is on, so its prefill is not comparable" if cached else ""
-    return (f"{rate:.2f} tokens/s" if rate else "one step") + warning
+    return f"{rate:.2f} tokens/s" if rate else "one step"

@@ -14,6 +14,7 @@ class Answer:
     text: str = ""
     usage: Usage = field(default_factory=Usage)
     profile: Profile | None = None
+    is_prefill_timed: bool = True
 
 
 # Answers a request whose prompt is token ids, so that every system sees the same ones.

@@ -10,10 +10,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, DynamicCache
 
-from draftwire import Request
+from draftwire import DraftwireError, Request
 from draftwire.settings import ModelSettings
 from draftwire_cli.bench.systems import Answer, System
 from draftwire_cli.timing import Stopwatch
+
+SAMPLING = "temperature", "top_k", "top_p", "min_p"
 
 
 class TransformersPeer:
@@ -42,7 +44,7 @@ class TransformersPeer:
     def _answer(self, request: Request, **options: Any) -> Answer:
         prompt, sampling = tuple(request.prompt), request.sampling
         if not sampling.greedy:
-            options |= {name: value for name, value in vars(sampling).items() if name != "seed"}
+            options |= {name: getattr(sampling, name) for name in SAMPLING}
         if sampling.seed is not None:
             torch.manual_seed(sampling.seed)
         cache = self._prefill(prompt)
@@ -57,7 +59,7 @@ class TransformersPeer:
                 streamer=streamer,
                 **options,
             )
-        return Answer(tokens, streamer.stopwatch)
+        return Answer(tokens, streamer.stopwatch, is_prefill_timed=False)
 
     def _generate(
         self, prompt: tuple[object, ...], cache: DynamicCache, **options: Any
@@ -65,9 +67,12 @@ class TransformersPeer:
         ids = torch.tensor([prompt])
         # `past_key_values` is deprecated, but is the one name that all of transformers 5 takes.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            output = self._target.generate(
-                ids, attention_mask=torch.ones_like(ids), past_key_values=cache, **options
-            )
+            try:
+                output = self._target.generate(
+                    ids, attention_mask=torch.ones_like(ids), past_key_values=cache, **options
+                )
+            except (ValueError, RuntimeError) as error:
+                raise DraftwireError(f"generate failed: {error}") from None
         return tuple(output[0, len(prompt) :].tolist())
 
     def _prefill(self, prompt: tuple[object, ...]) -> DynamicCache:

@@ -1,20 +1,25 @@
 import asyncio
 import json
 import re
+import subprocess
 from xml.etree import ElementTree
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from draftwire import DraftwireError, Message, Profile, Request, Usage
+from draftwire import DraftwireError, Message, Profile, Request, Sampling, Usage
+from draftwire.settings import ModelSettings
 from draftwire_cli.bench.figures import summarise
 from draftwire_cli.bench.openai_peer import OpenAiPeer
 from draftwire_cli.bench.prompts import Prompt, pick, read_prompts
-from draftwire_cli.bench.report import tables
+from draftwire_cli.bench.report import show, tables
 from draftwire_cli.bench.running import measure
 from draftwire_cli.bench.systems import Answer
+from draftwire_cli.bench.transformers_peer import TransformersPeer
+from draftwire_cli.launcher import Services
 from draftwire_cli.timing import Stopwatch, Timing
+from tests.support.models import stock_greedy
 from tests.support.services import draftwire, running_verifier
 
 LINES = [
@@ -32,8 +37,14 @@ def write(tmp_path, text, encoding="utf-8"):
 
 @pytest.mark.parametrize(
     "text",
-    ["\n".join(LINES), "\ufeff" + "\r\n".join(LINES) + "\r\n", "\n" + "\n \n".join(LINES) + "\n\n"],
-    ids=["clean", "windows", "blank-lines"],
+    [
+        "\n".join(LINES),
+        "\ufeff" + "\r\n".join(LINES) + "\r\n",
+        "\n" + "\n \n".join(LINES) + "\n\n",
+        "".join(f"\ufeff{line}\r\n" for line in LINES),
+        "\r".join(LINES),
+    ],
+    ids=["clean", "windows", "blank-lines", "joined-files", "carriage-returns"],
 )
 def test_all_three_forms_are_read_as_people_save_them(tmp_path, text):
     prompts = read_prompts(write(tmp_path, text), raw=False)
@@ -44,6 +55,11 @@ def test_all_three_forms_are_read_as_people_save_them(tmp_path, text):
     ]
 
 
+def test_only_spec_benchs_own_categories_are_merged(tmp_path):
+    [prompt] = read_prompts(write(tmp_path, '{"prompt": "a", "category": "math"}'), raw=False)
+    assert prompt.group == "math"
+
+
 def test_raw_prompts_stay_text(tmp_path):
     assert read_prompts(write(tmp_path, LINES[2]), raw=True)[0].content == "first"
 
@@ -51,7 +67,7 @@ def test_raw_prompts_stay_text(tmp_path):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("{", "not JSON"),
+        ("Name a river.", 'not JSON.*{"prompt"'),
         ("[1]", "expected an object"),
         ('{"turns": []}', "expected an object"),
         ('{"prompt": 5}', "expected an object"),
@@ -66,10 +82,14 @@ def test_a_bad_line_is_named(tmp_path, line, cause):
 
 @pytest.mark.parametrize(
     ("text", "encoding", "cause"),
-    [("\n", "utf-8", "no prompts"), (LINES[0], "utf-16", "not UTF-8")],
+    [
+        ("\n", "utf-8", "no prompts"),
+        (LINES[0], "utf-16", "line 1: not UTF-8"),
+        ('\n{"prompt": "é"}', "cp1252", "line 2: not UTF-8"),
+    ],
 )
 def test_a_bad_file_is_named(tmp_path, text, encoding, cause):
-    with pytest.raises(DraftwireError, match=f"prompts.jsonl .*{cause}"):
+    with pytest.raises(DraftwireError, match=f"prompts.jsonl.*{cause}"):
         read_prompts(write(tmp_path, text, encoding), raw=False)
 
 
@@ -154,6 +174,7 @@ async def test_bench_runs_every_system_on_the_same_tokens(zoo, tmp_path):
         ("--json-file prompts.jsonl", "would be overwritten"),
         ("--chart nowhere/a.svg", "cannot write"),
         ("--server localhost:1", "--server must be"),
+        ("--in-process --overlap on", "--overlap on needs two processes"),
     ],
 )
 def test_a_run_whose_end_would_fail_does_not_start(tmp_path, options, cause):
@@ -162,18 +183,57 @@ def test_a_run_whose_end_would_fail_does_not_start(tmp_path, options, cause):
     assert path.read_text() == LINES[0]
 
 
-def test_a_peer_that_fails_costs_only_its_own_figures(capsys):
-    def steady(request):
-        return answer((1, 1), (2, 1))
+def steady(request):
+    return answer((1, 1), (2, 1))
+
+
+CASES = [("", Request([1]))]
+
+
+@pytest.mark.parametrize("calls", [0, 1, 2], ids=["warm-up", "first-round", "second-round"])
+def test_a_peer_that_fails_costs_only_its_own_figures(capsys, calls):
+    lives = iter(range(calls))
 
     def failing(request):
-        if request.max_tokens is None:
+        if next(lives, None) is None:
             raise DraftwireError("out of memory")
         return steady(request)
 
-    figures = measure({"a": steady, "b": failing, "c": steady}, [("", Request([1]))], rounds=2)
+    *_, figures = measure({"a": steady, "b": failing, "c": steady}, CASES, [], rounds=2)
     assert [(each.system, each.answers) for each in figures] == [("a", 2), ("c", 2)]
     assert capsys.readouterr().err.count("b is left out: out of memory") == 1
+
+
+def test_each_round_starts_with_another_system_and_gives_its_figures_at_once():
+    asked = []
+    systems = {name: lambda r, name=name: asked.append(name) or steady(r) for name in "abc"}
+    seen = [("".join(asked), each[0].answers) for each in measure(systems, CASES, [], rounds=2)]
+    assert seen == [("abcabc", 1), ("abcabcbca", 2)]
+
+
+def test_a_drafter_that_dies_fails_the_run():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as drafter:
+        rounds = measure({"a": steady}, CASES, [Services("", {"drafter": drafter}, None)], rounds=2)
+        next(rounds)
+        drafter.kill()
+    with pytest.raises(DraftwireError, match="the drafter was ended by signal 9"):
+        next(rounds)
+
+
+def test_a_peers_prompt_cache_is_pointed_out_beside_its_figures(capsys):
+    rounds = [[[answer((1, 1), (2, 1), usage=Usage(cached_tokens=5))]]]
+    show([summarise("a", rounds, rounds, [""])])
+    assert "a has its prompt cache on" in capsys.readouterr().out
+
+
+def test_transformers_samples_and_claims_no_prefill(zoo):
+    peer = TransformersPeer(ModelSettings(zoo.target), ModelSettings(zoo.draft), "float32")
+    request = Request((2, 7, 1), max_tokens=8, sampling=Sampling(temperature=0.8, top_k=1))
+    for system in peer.systems.values():
+        rounds = [[[result := system(request)]]]
+        assert result.output == stock_greedy(zoo.target, request.prompt, 8)
+        figures = summarise("a", rounds, rounds, [""])
+        assert (figures.overall_rate, figures.first_token_ms, figures.prefill_rate) == (None,) * 3
 
 
 def events(*payloads):
