@@ -1,5 +1,6 @@
 """`python -m benchmarks.variants WHAT FILE`: times configurations of Draftwire side by side."""
 
+import itertools
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from enum import StrEnum
@@ -58,9 +59,12 @@ class Variants:
             "tree": self._client(**fixed, max_children=2, max_nodes=5),
         }
         return {
-            f"{shape}, {rule}": _seeded(draftwire_system(client), seed)
+            f"{shape}, {rule}": system
             for shape, client in clients.items()
-            for rule, seed in (("rejection", None), ("shared noise", 0))
+            for rule, system in (
+                ("rejection", draftwire_system(client)),
+                ("shared noise", _seeded(draftwire_system(client))),
+            )
         } | {"plain": draftwire_system(clients["chain"], plain=True)}
 
     def useless(self) -> dict[str, System]:
@@ -109,8 +113,12 @@ def _with_plain(clients: dict[str, Client]) -> dict[str, System]:
     return systems | {"plain": draftwire_system(next(iter(clients.values())), plain=True)}
 
 
-def _seeded(system: System, seed: int | None) -> System:
-    return lambda request: system(replace(request, sampling=replace(request.sampling, seed=seed)))
+def _seeded(system: System) -> System:
+    """Each request has a seed of its own, so a repeated prompt is a new sample under both rules."""
+    seeds = itertools.count()
+    return lambda request: system(
+        replace(request, sampling=replace(request.sampling, seed=next(seeds)))
+    )
 
 
 def _save_scrambled(name: str, folder: str) -> None:
