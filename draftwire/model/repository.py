@@ -4,10 +4,11 @@ import io
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, model_info, snapshot_download
+from huggingface_hub import constants, hf_hub_download, model_info
 from huggingface_hub.errors import (
     HFValidationError,
     LocalEntryNotFoundError,
@@ -17,15 +18,27 @@ from tqdm import tqdm
 
 from draftwire.errors import DraftwireError, StartupError, first_line
 
+SMALL_FILES = (
+    *("generation_config.json", "model.safetensors.index.json", "chat_template.json", "*.jinja"),
+    *("tokenizer*.json", "tokenizer.model", "tekken.json", "vocab.json", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json"),
+)
+WEIGHTS, PICKLE = "model.safetensors", "pytorch_model.bin"
+
 
 class Repository:
-    """Its small files are fetched at once, and its weights only when asked for."""
+    """Its small files are fetched at once, and its weights only when asked for.
+
+    They are fetched one by one, as transformers does: a mirror may not list a commit's tree.
+    """
 
     def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name, self._revision = name, revision
-        self._hub_failure = None if Path(name).is_dir() else _hub_failure(name, revision)
-        with self.reading():
-            self.folder = self._fetch(["*.json", "*.jinja", "merges.txt", "tokenizer.model"])
+        self.name, self.folder = name, Path(name)
+        self._on_hub: set[str] = set()
+        self._hub_failure: str | None = None  # why only the cache can be used
+        if not self.folder.is_dir():
+            with self.reading():
+                self._open_on_hub(revision)
         if not (self.folder / "config.json").is_file():
             raise self.refusal("it has no config.json")
 
@@ -40,28 +53,24 @@ class Repository:
         pickles: bool = False,
     ) -> list[Path]:
         """The files that may hold a `wanted` tensor. With `pickles`, pytorch_model.bin will do."""
-
-        class Download(tqdm):  # type: ignore[type-arg]  # generic in its stubs only
-            """Reports through `progress`. The hub's own subclass would obey its switch for bars."""
-
-            def __init__(self, *args: Any, **kwargs: Any) -> None:
-                kwargs["file"] = io.StringIO()
-                super().__init__(*args, **kwargs)
-
-            def display(self, *_: Any, **__: Any) -> None:
-                if self.unit == "B" and self.n and self.total:
-                    progress(f"downloading, {self.n / 1e9:.1f} of {self.total / 1e9:.1f} GB")
-
         index = self.folder / "model.safetensors.index.json"
-        if index.is_file() and not (self.folder / "model.safetensors").is_file():
+        if index.is_file() and not (self.folder / WEIGHTS).is_file():
             places = json.loads(index.read_bytes())["weight_map"]
             names = sorted({file for tensor, file in places.items() if wanted(tensor)})
-            folder = self._fetch(names, Download) if names else self.folder
-            return [folder / name for name in names]
-        for name in ["model.safetensors", *["pytorch_model.bin"] * pickles]:
-            if (file := self._fetch([name], Download) / name).is_file():
-                return [file]
-        raise self.refusal("it has no safetensors weights")
+        else:
+            names = [
+                PICKLE if pickles and self._has(PICKLE) and not self._has(WEIGHTS) else WEIGHTS
+            ]
+        for name in names:
+            if name in self._on_hub:
+                self._fetch(name, _bar(name, progress))
+            if not self._has(name):
+                raise self.refusal(
+                    f"the hub did not give {name} ({self._hub_failure})"
+                    if self._hub_failure
+                    else f"it has no safetensors weights in {name}"
+                )
+        return [self.folder / name for name in names]
 
     def refusal(self, reason: str) -> StartupError:
         return StartupError(f"cannot load {self.name}: {reason}")
@@ -83,24 +92,42 @@ class Repository:
         except Exception as error:
             raise self.refusal(first_line(error)) from error
 
-    def _fetch(self, patterns: list[str], bar: Any = None) -> Path:
-        if Path(self.name).is_dir():
-            return Path(self.name)
-        return Path(
-            snapshot_download(
-                self.name,
-                revision=self._revision,
-                allow_patterns=patterns,
-                tqdm_class=bar,
-                local_files_only=self._hub_failure is not None,
+    def _open_on_hub(self, revision: str | None) -> None:
+        try:  # with a time limit, which a download does not keep to
+            info = model_info(self.name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            self._on_hub = {file.rfilename for file in info.siblings or ()}
+        except RepositoryNotFoundError:
+            raise
+        except Exception as error:
+            self._hub_failure = first_line(error)
+        offline = self._hub_failure is not None
+        if offline or "config.json" in self._on_hub:
+            config = hf_hub_download(
+                self.name, "config.json", revision=revision, local_files_only=offline
             )
-        )
+            self.folder = Path(config).parent
+            for name in self._on_hub:
+                if any(fnmatch(name, pattern) for pattern in SMALL_FILES):
+                    self._fetch(name)
+
+    def _has(self, name: str) -> bool:
+        return name in self._on_hub or (self.folder / name).is_file()
+
+    def _fetch(self, name: str, bar: Any = None) -> None:
+        """The cache names the folder after its commit, so a branch that moves cannot mix files."""
+        hf_hub_download(self.name, name, revision=self.folder.name, tqdm_class=bar)
 
 
-def _hub_failure(name: str, revision: str | None) -> str | None:
-    """Why only the cache can be used, if so. A download's own first request has no time limit."""
-    try:
-        model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    except Exception as error:
-        return None if isinstance(error, RepositoryNotFoundError) else first_line(error)
-    return None
+def _bar(name: str, progress: Callable[[str], None]) -> type:
+    class Download(tqdm):  # type: ignore[type-arg]  # generic in its stubs only
+        """Reports through `progress`. The hub's own subclass would obey its switch for bars."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            kwargs["file"] = io.StringIO()
+            super().__init__(*args, **kwargs)
+
+        def display(self, *_: Any, **__: Any) -> None:
+            if self.unit == "B" and self.n and self.total:
+                progress(f"downloading {name}, {self.n / 1e9:.1f} of {self.total / 1e9:.1f} GB")
+
+    return Download
