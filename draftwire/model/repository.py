@@ -62,8 +62,7 @@ class Repository:
                 PICKLE if pickles and self._has(PICKLE) and not self._has(WEIGHTS) else WEIGHTS
             ]
         for name in names:
-            if name in self._on_hub:
-                self._fetch(name, _bar(name, progress))
+            self._fetch(name, _bar(name, progress))
             if not self._has(name):
                 raise self.refusal(
                     f"the hub did not give {name} ({self._hub_failure})"
@@ -115,7 +114,8 @@ class Repository:
 
     def _fetch(self, name: str, bar: Any = None) -> None:
         """The cache names the folder after its commit, so a branch that moves cannot mix files."""
-        hf_hub_download(self.name, name, revision=self.folder.name, tqdm_class=bar)
+        if name in self._on_hub:
+            hf_hub_download(self.name, name, revision=self.folder.name, tqdm_class=bar)
 
 
 def _bar(name: str, progress: Callable[[str], None]) -> type:

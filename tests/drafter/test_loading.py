@@ -155,7 +155,7 @@ def test_no_code_of_a_checkpoint_is_run(target, tmp_path):
 def test_only_the_targets_tensors_that_a_head_needs_are_fetched_and_read(zoo, monkeypatch):
     target, ways = drafts.family(zoo)
     fetch, take, fetched, taken = Repository._fetch, tensors.Tensors.take, set(), set()
-    monkeypatch.setattr(Repository, "_fetch", lambda s, f, *a: fetched.update(f) or fetch(s, f, *a))
+    monkeypatch.setattr(Repository, "_fetch", lambda s, f, *a: fetched.add(f) or fetch(s, f, *a))
     monkeypatch.setattr(tensors.Tensors, "take", lambda s, n, *a: taken.add(n) or take(s, n, *a))
     drafter_for(target, **ways["eagle3"])
     assert {name for name in fetched if name.startswith("model-")} == {"model-1.safetensors"}
