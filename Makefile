@@ -18,8 +18,10 @@ protoc = $(BIN)/python -m grpc_tools.protoc -Iproto \
 run: install
 	$(BIN)/draftwire generate --color "$(PROMPT)"
 
+# Files run in the order of their names: by count of tests, the slowest would start last.
 test: install .venv/references
-	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/pytest --numprocesses 2 --dist loadfile
+	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/pytest --numprocesses 2 --dist loadfile \
+		--no-loadscope-reorder
 
 soak: install
 	$(BIN)/python -m tests.faults.soak $(OPTIONS)

@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from benchmarks.guided import TASKS, is_valid
-from drafter_svc.settings import DrafterSettings, TreeLimits
+from drafter_svc.settings import DrafterSettings
 from draftwire import AsyncClient, Guide, Message, Request, Sampling, Usage
 from draftwire.settings import ModelSettings
 from draftwire_cli.launcher import launch
@@ -66,7 +66,7 @@ async def test_smollm2_through_two_processes_equals_transformers_in_fp32():
         "Summarise: " + "The tide rose over the flats, and the birds moved inland. " * 12,
     ]
     requests = [greedy([Message("user", q)], 48, return_prompt_token_ids=True) for q in questions]
-    with processes(target, draft, TreeLimits()) as services:
+    with processes(target, draft, fixed(4, 2, nodes=5)) as services:
         together = await generate_all(services.address, requests)
         [alone] = await generate_all(services.address, requests[1:2])
         [guided] = await generate_all(services.address, [GUIDED])
