@@ -128,11 +128,17 @@ __attribute__((noinline)) void tile(const float* x, const Slice* weights, size_t
   for (int i = 0; i < Rows * Panels * 2; ++i) sums[i] = held[i];
 }
 
-// One tile holds all the rows, and memory binds. Very few rows take several panels at once, which
-// hides the latency of their sums.
+// How many panels a tile of few rows takes at once. Several hide the latency of its sums. They also
+// make a Xeon read memory faster, by a quarter from one to four, so AVX-512 fills its registers.
+constexpr int panels_at_once(int rows) {
+  if (kLanes == 16) return 4 * rows <= kTileRows ? 4 : 2 * rows <= kTileRows ? 2 : 1;
+  return rows == 1 ? 4 : rows < kTileRows / 2 ? 2 : 1;
+}
+
+// One tile holds all the rows, and memory binds.
 template <int Rows, class Slice>
 void stream(const Product& product, const Slice* slices, int panel, int end) {
-  constexpr int kPanels = Rows == 1 ? 4 : Rows < kTileRows / 2 ? 2 : 1;
+  constexpr int kPanels = panels_at_once(Rows);
   const auto take = [&]<int Panels>() {
     const Slice* weights = slices + size_t(panel) * product.inputs;
     const char* ahead = reinterpret_cast<const char*>(weights) + kPrefetchBytes / kPanels;
