@@ -160,11 +160,12 @@ class DrafterPool:
                 planner.record(load, result)
 
     def _pays(self, link: Link, sequence: Sequence, gain: float) -> bool:
-        """On shared hardware, the gain must also make up for the draft's prefill."""
+        """On shared hardware, the gain must also make up for the draft's reading every token."""
         if link.hello.fixed_budget or not gain:
             return link.hello.fixed_budget and link.can_take(sequence)
-        cost = 0 if self._overlaps(link) else link.seconds_per_token * len(sequence.tokens)
-        return link.can_take(sequence) and gain * min(sequence.useful_nodes, LONG_ANSWER) > cost
+        to_come = min(sequence.useful_nodes, LONG_ANSWER)
+        reading = link.seconds_per_token * (len(sequence.tokens) + to_come)
+        return link.can_take(sequence) and gain * to_come > (0 if self._overlaps(link) else reading)
 
     def _overlaps(self, link: Link) -> bool:
         if self._overlap == Overlap.AUTO:

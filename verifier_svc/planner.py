@@ -14,7 +14,9 @@ from verifier_svc.costs import Costs
 HOPE = 0.8  # the chance that a good draft's node is right
 ALLOWANCE = 3.0  # the tokens that a trial may lose, times the root of the batch's size
 MOST_SAVED = 10  # allowances
+PROBE_SHARE = 0.5  # of an allowance, for a draft that has failed and not yet saved up since
 FIRST_REST, LONGEST_REST = 16, 1024  # steps
+REST_GROWTH = 8
 FEWEST_STEPS, LEAST_PROMISE = 8, 0.05
 FORGETTING = 0.05  # for each step
 
@@ -119,12 +121,13 @@ class Planner:
         account.latency += weight * (result.latency - account.latency)
 
         allowance = ALLOWANCE * sqrt(load.sequences)
+        most_lost = allowance * (1 if account.next_rest == FIRST_REST else PROBE_SHARE)
         account.balance += result.accepted - self._plain_rate(load) * self._spent(load, result)
         if account.balance >= MOST_SAVED * allowance:
             account.balance, account.next_rest = MOST_SAVED * allowance, FIRST_REST
-        elif account.balance < -allowance and self._may_rest:
+        elif account.balance < -most_lost and self._may_rest:
             account.balance, account.rest = 0, account.next_rest
-            account.next_rest = min(4 * account.next_rest, LONGEST_REST)
+            account.next_rest = min(REST_GROWTH * account.next_rest, LONGEST_REST)
 
     @property
     def _is_informed(self) -> bool:

@@ -22,6 +22,7 @@ from tests.support.lockstep import (
 )
 from tests.support.models import stock_greedy
 from verifier_svc import drafters
+from verifier_svc.planner import Load
 
 PROMPT = (2, 7, 1, 8)
 SEEDED = Request(PROMPT, max_tokens=60, sampling=Sampling(temperature=0.05, seed=1), profile=True)
@@ -127,6 +128,20 @@ def test_a_prefill_that_would_cost_the_target_more_than_it_saves_is_not_asked_fo
     for max_tokens in (30, 10, 200):
         pair.run(greedy(range(40), max_tokens))
     assert drafter.link.opened == opened
+
+
+@pytest.mark.parametrize(("share", "opened"), [(0.5, 2), (1.5, 1)])
+def test_a_draft_that_reads_a_token_slower_than_it_gains_one_is_not_asked(
+    zoo, monkeypatch, share, opened
+):
+    simulate_a_large_target(monkeypatch)
+    monkeypatch.setattr(drafters, "FADING", 1)
+    pair = Lockstep(zoo.target)
+    link = pair.attach(model_drafter(zoo.target), planned=True).link
+    pair.run(greedy(PROMPT, 30))
+    link.seconds_per_token = share * pair.engine.drafters.links[link].gain(Load(1, 1, 100))
+    pair.run(greedy(PROMPT, 200))
+    assert link.opened == opened
 
 
 def test_a_drafter_that_was_once_slow_to_catch_up_is_tried_again(zoo, monkeypatch):

@@ -99,6 +99,11 @@ def test_a_draft_that_is_sure_and_wrong_costs_under_three_percent(curve, sequenc
     assert np.count_nonzero(world.sizes) < 75
 
 
+def test_the_first_probes_of_a_useless_draft_cost_under_two_percent():
+    world = World(cpu, 1, chance=0, claimed=0.8)
+    assert world.run(500) > 0.98 * world.fixed_rate(0)
+
+
 def test_a_probe_brings_a_draft_back_once_it_is_good():
     world = World(cpu, 1, chance=0, claimed=0.8)
     world.run(2000)
