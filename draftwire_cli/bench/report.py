@@ -1,7 +1,8 @@
 """Prints a benchmark's figures."""
 
 from collections.abc import Iterable, Iterator
-from statistics import median
+from math import exp, log, sqrt
+from statistics import fmean, median, stdev
 
 from rich import box
 from rich.console import Console
@@ -20,6 +21,8 @@ def show(results: list[Figures]) -> None:
     out.print(f"\n{results[0].concurrency} at once")
     for table in tables(results):
         out.print(table)
+    for line in _speed_ups_by_round(results):
+        out.print(printable(line))
     for each in results:
         if each.cached_tokens:
             warning = "has its prompt cache on, so its prefill is not comparable"
@@ -72,6 +75,18 @@ def tables(results: list[Figures]) -> Iterator[Table]:
             if each.step_ms
         ),
     )
+
+
+def _speed_ups_by_round(results: list[Figures]) -> Iterator[str]:
+    """A machine's slow drift cancels within a round, and the error shows the noise that is left."""
+    ours, *others = results
+    for each in others:
+        if len(ours.compared_rates) == len(each.compared_rates) > 1:
+            pairs = zip(ours.compared_rates, each.compared_rates, strict=True)
+            logs = [log(our / their) for our, their in pairs]
+            ratio = exp(fmean(logs))
+            error = ratio * stdev(logs) / sqrt(len(logs))
+            yield f"{ours.system} over {each.system}, round by round: {ratio:.2f}x ± {error:.2f}"
 
 
 def _table(headings: list[str], rows: Iterable[list[str]]) -> Table:

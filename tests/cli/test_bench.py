@@ -128,6 +128,24 @@ def test_a_rate_is_the_median_of_rounds_that_are_summed_over_prompts():
     ]
 
 
+@pytest.mark.parametrize(
+    ("our_seconds", "their_seconds", "expected"),
+    [
+        ((1, 2, 5), (2, 4, 10), ["2.00x ± 0.00"]),
+        ((1, 2), (2, 1), ["1.00x ± 0.69"]),
+        ((1,), (2,), []),
+    ],
+    ids=["shared-drift", "noise", "one-round"],
+)
+def test_a_speed_up_is_also_given_round_by_round(capsys, our_seconds, their_seconds, expected):
+    ours, theirs = (
+        [[[answer((1, 1), (1 + each, 30))]] for each in seconds]
+        for seconds in (our_seconds, their_seconds)
+    )
+    show([summarise("a", ours, ours, [""]), summarise("b", theirs, ours, [""])])
+    assert re.findall("a over b, round by round: (.*)", capsys.readouterr().out) == expected
+
+
 def test_the_figures_of_requests_that_ran_at_once():
     profile = Profile(draft_seconds=1, forward_seconds=4, early_steps=1, accepted_by_depth=(2, 1))
     usage = Usage(steps=3, drafted_steps=2, accepted_tokens=3)
