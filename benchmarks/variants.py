@@ -29,6 +29,7 @@ class What(StrEnum):
     OVERLAP = "overlap"
     RULES = "rules"
     USELESS = "useless"
+    CONTROL = "control"
     PARTS = "parts"
     METHODS = "methods"
 
@@ -78,6 +79,11 @@ class Variants:
             for name, client in clients.items()
             for suffix in ("", ", plain")
         }
+
+    def control(self) -> dict[str, System]:
+        """The two plain systems are one, so what sets them apart is the machine's noise."""
+        plain = draftwire_system(client := self._client(), plain=True)
+        return {"plain": plain, "default": draftwire_system(client), "plain again": plain}
 
     def parts(self) -> dict[str, System]:
         return _with_plain(
