@@ -53,9 +53,9 @@ def summarise(system: str, rounds: Rounds, ours: Rounds, groups: list[str]) -> F
     rates = [each.decode_rate for each in timings if each.decode_rate]
     is_whole = answers[0].is_prefill_timed
     overall = [
-        sum(each.watch.tokens for each in _flat([own])) / (t.prefill_seconds + t.decode_seconds)
+        tokens / (t.prefill_seconds + t.decode_seconds)
         for own, t in zip(rounds, timings, strict=True)
-        if is_whole
+        if is_whole and (tokens := sum(each.watch.tokens for each in _flat([own])))
     ]
     first_token = median(each.watch.timing().prefill_seconds for each in answers)
     gaps = [1000 * gap for each in answers for gap in each.watch.gaps()]

@@ -81,7 +81,8 @@ def _speed_ups_by_round(results: list[Figures]) -> Iterator[str]:
     """A machine's slow drift cancels within a round, and the error shows the noise that is left."""
     ours, *others = results
     for each in others:
-        if len(ours.compared_rates) == len(each.compared_rates) > 1:
+        # A round with no tokens to time has no rate, and then the rest cannot be paired.
+        if len(ours.overall_rates) == len(ours.compared_rates) == len(each.compared_rates) > 1:
             pairs = zip(ours.compared_rates, each.compared_rates, strict=True)
             logs = [log(our / their) for our, their in pairs]
             ratio = exp(fmean(logs))

@@ -146,6 +146,20 @@ def test_a_speed_up_is_also_given_round_by_round(capsys, our_seconds, their_seco
     assert re.findall("a over b, round by round: (.*)", capsys.readouterr().out) == expected
 
 
+def test_a_peer_that_gives_no_tokens_has_no_rate(capsys):
+    ours, theirs = ([[[answer((1, tokens))] * 2]] * 2 for tokens in (5, 0))
+    show([summarise("a", ours, ours, [""]), peer := summarise("b", theirs, ours, [""])])
+    assert (peer.overall_rate, peer.overall_rates) == (None, [])
+    assert "round by round" not in capsys.readouterr().out
+
+
+def test_rounds_are_not_paired_with_others_when_some_have_no_rate(capsys):
+    whole, short = [[answer((1, 1), (2, 30))]], [[answer((1, 1))]]
+    ours, theirs = [short, whole, whole], [whole, whole, short]
+    show([summarise("a", ours, ours, [""]), summarise("b", theirs, ours, [""])])
+    assert "round by round" not in capsys.readouterr().out
+
+
 def test_the_figures_of_requests_that_ran_at_once():
     profile = Profile(draft_seconds=1, forward_seconds=4, early_steps=1, accepted_by_depth=(2, 1))
     usage = Usage(steps=3, drafted_steps=2, accepted_tokens=3)
