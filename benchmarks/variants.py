@@ -71,8 +71,14 @@ class Variants:
     def useless(self) -> dict[str, System]:
         folder = self._stack.enter_context(TemporaryDirectory())
         _save_scrambled(self._pair.drafter().model.name, folder)
-        client = self._client(replace(self._pair, draft_model=folder), lookup=False)
-        return _with_plain({"useless draft": client})
+        useless = self._client(replace(self._pair, draft_model=folder), lookup=False)
+        clients = {"default": self._client(), "useless draft": useless}
+        # Two verifiers differ by a few percent, so each is compared with its own plain decoding.
+        return {
+            name + suffix: draftwire_system(client, plain=bool(suffix))
+            for name, client in clients.items()
+            for suffix in ("", ", plain")
+        }
 
     def control(self) -> dict[str, System]:
         """The two plain systems are one, so what sets them apart is the machine's noise."""
