@@ -73,7 +73,7 @@ class Variants:
         _save_scrambled(self._pair.drafter().model.name, folder)
         useless = self._client(replace(self._pair, draft_model=folder), lookup=False)
         clients = {"default": self._client(), "useless draft": useless}
-        # Two verifiers differ by a few percent, so each is compared with its own plain decoding.
+        # Two verifiers can differ by a tenth, so each is compared with its own plain decoding.
         return {
             name + suffix: draftwire_system(client, plain=bool(suffix))
             for name, client in clients.items()
