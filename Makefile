@@ -4,7 +4,7 @@ PYTHON ?= python3
 PROMPT ?= Explain in three sentences why the sky is blue.
 BIN := .venv/bin
 KERNELS := $(wildcard kernels/CMakeLists.txt kernels/*/*.h kernels/*/*.cpp kernels/*/*.cu)
-SOURCES := $(filter-out %.txt,$(KERNELS)) $(wildcard benchmarks/*/*.cpp tests/*/*.cpp)
+SOURCES := $(filter-out %.txt,$(KERNELS)) $(wildcard tests/*/*.cpp)
 
 # Writes the stubs of proto/ under the folder $(1).
 protoc = $(BIN)/python -m grpc_tools.protoc -Iproto \

@@ -9,7 +9,7 @@ from statistics import median
 import typer
 
 from draftwire import Client, Completion, Message, Request, Sampling
-from draftwire.model.checkpoint import Checkpoint
+from draftwire.weights.checkpoint import Checkpoint
 from draftwire_cli.options import PairOptions, ungrouped
 from draftwire_cli.terminal import launch_with_progress
 

@@ -16,13 +16,13 @@ import typer
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ALWAYS_ON
 
-from benchmarks.collector import collecting
 from draftwire import Client, Request, Sampling
 from draftwire_cli.bench.prompts import pick, read_prompts
 from draftwire_cli.bench.running import cases_of
 from draftwire_cli.bench.systems import Answer, draftwire_system
 from draftwire_cli.options import PairOptions, ungrouped
 from draftwire_cli.terminal import launch_with_progress
+from tests.support.collector import collecting
 
 # The services follow their caller's choice.
 TRACERS = {

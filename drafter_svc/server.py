@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from drafter_svc.engine import Engine
-from drafter_svc.link import VerifierLink
-from drafter_svc.loading import load_drafter
+from drafter_svc.connections.connection import VerifierLink
+from drafter_svc.connections.verifiers import Verifiers
+from drafter_svc.engine.engine import Engine
+from drafter_svc.methods.loading import load_drafter
 from drafter_svc.settings import DrafterSettings
-from drafter_svc.verifiers import Verifiers
-from draftwire.grammar.compiler import GrammarCompiler
-from draftwire.listener import Listener
-from draftwire.model_thread import ModelThread
-from draftwire.service import Report, Status, first_to_end
-from draftwire.speculation import Hello
+from draftwire.protocol.speculation import Hello
+from draftwire.sampling.grammar.compiler import GrammarCompiler
+from draftwire.serving.listener import Listener
+from draftwire.serving.model_thread import ModelThread
+from draftwire.serving.service import Report, Status, first_to_end
 
 if TYPE_CHECKING:
     from draftwire.telemetry.providers import Telemetry
@@ -39,7 +39,7 @@ async def serve(
         ports = {"--port": listener.listening(host, settings.port, "--port", tls)}
         if settings.http_port is not None:
             from drafter_svc.http import application
-            from draftwire.http import serving
+            from draftwire.serving.http import serving
 
             app = application(loaded.is_set)
             ports["--http-port"] = serving(app, telemetry, host, settings.http_port, tls)

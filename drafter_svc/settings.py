@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from draftwire.errors import StartupError
-from draftwire.secret import Secret
+from draftwire.sampling.tree import MAX_NODES
+from draftwire.serving.secret import Secret
+from draftwire.serving.tls import Tls
 from draftwire.settings import ModelSettings, require_range
-from draftwire.tls import Tls
-from draftwire.tree import MAX_NODES
 
 PROPOSAL_TOKENS = 32  # a draft distribution is cut to this many of its likeliest tokens
 

@@ -2,7 +2,7 @@
 
 from opentelemetry.metrics import Observation
 
-from drafter_svc.engine import Engine
+from drafter_svc.engine.engine import Engine
 from drafter_svc.work import Observer, Work
 from draftwire.telemetry.providers import Telemetry
 from draftwire.telemetry.spans import Timeline, decode_traceparent

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from draftwire.errors import DraftwireError, RequestError
-from draftwire.generation import (
+from draftwire.protocol.generation import (
     Chunk,
     Completion,
     FinishReason,
@@ -15,9 +15,9 @@ from draftwire.generation import (
     Request,
     Usage,
 )
-from draftwire.guide import Guide
-from draftwire.sampling import Sampling
-from draftwire.tls import Tls
+from draftwire.sampling.guide import Guide
+from draftwire.sampling.settings import Sampling
+from draftwire.serving.tls import Tls
 
 if TYPE_CHECKING:
     from draftwire.client import AsyncClient, Client

@@ -7,8 +7,8 @@ from typing import Annotated
 from typer import Option
 
 from draftwire.errors import StartupError
-from draftwire.secret import Secret
-from draftwire.tls import Tls
+from draftwire.serving.secret import Secret
+from draftwire.serving.tls import Tls
 from verifier_svc.settings import Access
 
 Cert = Annotated[Path | None, Option(help="This end's certificate chain, in PEM.")]

@@ -12,16 +12,16 @@ import numpy as np
 from drafter_svc.server import load_engine
 from drafter_svc.settings import DrafterSettings
 from draftwire.errors import StartupError
-from draftwire.model_thread import Turn
-from draftwire.service import Report
-from draftwire.speculation import VerifierEvent
+from draftwire.protocol.speculation import VerifierEvent
+from draftwire.serving.model_thread import Turn
+from draftwire.serving.service import Report
 from verifier_svc import server
-from verifier_svc.link import Dismissal, Link, mismatch, welcome_of
 from verifier_svc.settings import VerifierSettings
+from verifier_svc.speculation.connection import Dismissal, Link, mismatch, welcome_of
 
 if TYPE_CHECKING:
     from draftwire.telemetry.providers import Telemetry
-    from verifier_svc.engine import Engine
+    from verifier_svc.engine.engine import Engine
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 from drafter_svc.settings import DrafterSettings
 from draftwire.errors import DraftwireError, StartupError
-from draftwire.service import Status
+from draftwire.serving.service import Status
 from draftwire_cli.in_process import InProcess
 from draftwire_cli.process import Settings, role_of
 from verifier_svc.settings import VerifierSettings

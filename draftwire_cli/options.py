@@ -9,7 +9,7 @@ from typer import Option
 
 from drafter_svc.settings import NGRAM, DrafterSettings, LookupSettings, Method, TreeLimits
 from draftwire.errors import DraftwireError
-from draftwire.sampling import Sampling
+from draftwire.sampling.settings import Sampling
 from draftwire.settings import Dtype, ModelSettings
 from draftwire_cli.listening import ListeningOptions
 from verifier_svc.settings import Overlap, VerifierSettings

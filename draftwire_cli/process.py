@@ -20,7 +20,7 @@ import uvloop
 from drafter_svc import server as drafter
 from drafter_svc.settings import DrafterSettings
 from draftwire.errors import DraftwireError, first_line
-from draftwire.service import Report, Status, first_to_end
+from draftwire.serving.service import Report, Status, first_to_end
 from draftwire.telemetry.logs import start_logging
 from draftwire_cli import in_process
 from draftwire_cli.in_process import InProcess

@@ -11,9 +11,9 @@ from dataclasses import replace
 
 import psutil
 
+from draftwire.distributed.rank import Rank
 from draftwire.errors import DraftwireError, StartupError
-from draftwire.hardware import own_cores
-from draftwire.parallel.rank import Rank
+from draftwire.serving.hardware import own_cores
 from draftwire.settings import require_range
 from draftwire_cli.launcher import News, child
 from verifier_svc.settings import VerifierSettings

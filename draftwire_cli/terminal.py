@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 
-from draftwire.service import Status
+from draftwire.serving.service import Status
 from draftwire_cli.launcher import Services, launch
 from draftwire_cli.listening import PRIVATE_PORTS
 from draftwire_cli.options import PairOptions

@@ -22,7 +22,7 @@ function(add_kernels instruction_set)
   target_compile_options(${name} PRIVATE
     -Wall -Wextra -ffp-contract=off -fno-trapping-math -fno-math-errno ${ARGN})
   target_link_libraries(${name} PRIVATE Threads::Threads)
-  install(TARGETS ${name} LIBRARY DESTINATION draftwire/cpu)
+  install(TARGETS ${name} LIBRARY DESTINATION draftwire/backends/cpu)
 endfunction()
 
 add_kernels(baseline)

@@ -29,7 +29,7 @@ def pytest_generate_tests(metafunc):
         return
     builds = []
     if not metafunc.config.getoption("cuda"):
-        from draftwire.cpu.native import INSTRUCTION_SETS as builds
+        from draftwire.backends.cpu.native import INSTRUCTION_SETS as builds
     for name, more in (("kernels", []), ("sampler", ["cuda"])):
         if name in metafunc.fixturenames:
             metafunc.parametrize(name, builds + more, indirect=True)
@@ -57,8 +57,8 @@ def zoo(tmp_path_factory):
 @pytest.fixture(scope="session")
 def gpu(pytestconfig):
     """The GPU that `--device cuda` means from now on."""
-    from benchmarks.gpu import host
-    from draftwire.cuda import gpu
+    from draftwire.backends.cuda import gpu
+    from tests.support import host_gpu as host
 
     if pytestconfig.getoption("cuda") != "gpu":
         host.install()
@@ -67,7 +67,7 @@ def gpu(pytestconfig):
 
 def use_build(request, monkeypatch):
     """Switches to the CPU build that is the parameter, with an odd number of threads."""
-    from draftwire.cpu import native
+    from draftwire.backends.cpu import native
 
     build = native.load(request.param)
     monkeypatch.setattr(native, "kernels", build)
@@ -86,7 +86,7 @@ def sampler(request, monkeypatch):
         from tests.support.cuda import RoundTripSampler
 
         return RoundTripSampler(request.getfixturevalue("gpu"))
-    from draftwire.cpu.sampling import CpuSampler
+    from draftwire.backends.cpu.sampling import CpuSampler
 
     use_build(request, monkeypatch)
     return CpuSampler()

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from draftwire.errors import RequestError
-from draftwire.generation import Request
-from draftwire.guide import Guide
+from draftwire.protocol.generation import Request
+from draftwire.sampling.guide import Guide
 from draftwire.settings import require_range
 
 SALT_LENGTH = 1024

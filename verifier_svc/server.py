@@ -7,15 +7,15 @@ from operator import attrgetter
 from random import Random, SystemRandom
 from typing import TYPE_CHECKING
 
-from draftwire.model_thread import ModelThread, Turn
-from draftwire.parallel.rank import Rank
-from draftwire.service import Report, Status, first_to_end
-from verifier_svc.admission import Admission
+from draftwire.distributed.rank import Rank
+from draftwire.serving.model_thread import ModelThread, Turn
+from draftwire.serving.service import Report, Status, first_to_end
+from verifier_svc.api.admission import Admission
+from verifier_svc.api.verifier import Verifier
 from verifier_svc.settings import VerifierSettings
-from verifier_svc.verifier import Verifier
 
 if TYPE_CHECKING:
-    from verifier_svc.engine import Engine
+    from verifier_svc.engine.engine import Engine
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ async def serve(
     """
     # aiohttp and the OpenTelemetry SDK are slow to import, for a client.
     from draftwire.telemetry.providers import Telemetry
-    from verifier_svc.ports import Ports
+    from verifier_svc.api.ports import Ports
     from verifier_svc.telemetry.engine_metrics import EngineMetrics
 
     telemetry, thread = Telemetry("verifier"), ModelThread(settings.model.step_timeout)
@@ -45,8 +45,8 @@ async def serve(
 
     def load() -> tuple[Verifier, Turn]:
         # These import torch and transformers, which takes seconds.
-        from draftwire.model.runner import ModelRunner
-        from verifier_svc.engine import Engine
+        from draftwire.models.runner import ModelRunner
+        from verifier_svc.engine.engine import Engine
 
         target = ModelRunner(settings.model, lambda text: report(Status(text)), rank=rank)
         engine = Engine(target, settings, random or SystemRandom())

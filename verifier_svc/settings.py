@@ -5,9 +5,9 @@ from enum import StrEnum
 from itertools import combinations
 
 from draftwire.errors import StartupError
-from draftwire.secret import Secret
+from draftwire.serving.secret import Secret
+from draftwire.serving.tls import Tls
 from draftwire.settings import ModelSettings, require_range
-from draftwire.tls import Tls
 from verifier_svc.limits import Limits
 
 WEEK = 7 * 24 * 3600  # gRPC takes times as 32-bit milliseconds

@@ -3,9 +3,9 @@
 import asyncio
 from dataclasses import dataclass
 
-from draftwire.model_thread import ModelThread
-from draftwire.parallel.rank import Rank, RankLostError
-from draftwire.service import Report, first_to_end
+from draftwire.distributed.rank import Rank, RankLostError
+from draftwire.serving.model_thread import ModelThread
+from draftwire.serving.service import Report, first_to_end
 from verifier_svc import server
 from verifier_svc.settings import VerifierSettings
 
@@ -26,7 +26,7 @@ async def serve(settings: Sharded, report: Report, stop: asyncio.Event) -> None:
         return await server.serve(settings.verifier, report, stop=stop, rank=rank)
 
     def follow() -> None:
-        from draftwire.model.runner import ModelRunner  # torch takes seconds to import
+        from draftwire.models.runner import ModelRunner  # torch takes seconds to import
 
         ModelRunner(model, rank=rank)
 

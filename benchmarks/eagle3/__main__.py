@@ -9,12 +9,12 @@ import torch
 import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.eagle3.answers import Answer, answers
-from benchmarks.eagle3.head import Head
-from benchmarks.eagle3.training import commonest_tokens, first_guesses, fit
 from draftwire_cli.bench.prompts import read_prompts
 from draftwire_cli.options import DEFAULT_DRAFT_MODEL
-from verifier_svc.prompts import encode_prompt
+from tests.support.eagle3.answers import Answer, answers
+from tests.support.eagle3.head import Head
+from tests.support.eagle3.training import commonest_tokens, first_guesses, fit
+from verifier_svc.api.prompts import encode_prompt
 
 LONGEST_PROMPT = 130  # tokens; longer ones cost much and teach little
 HELD_OUT = 8  # one prompt in this many

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import typer
 
-from benchmarks.eagle3.training import served_share
 from draftwire import Client, Request, Sampling, Usage
 from draftwire_cli.options import DEFAULT_PAIR, DraftingOptions
 from draftwire_cli.terminal import launch_with_progress
+from tests.support.eagle3.training import served_share
 
 FIRST_TOKEN = DraftingOptions(
     lookup=False, max_depth=1, max_children=1, min_score=0, fixed_budget=True, int8_draft=False

@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from drafter_svc.engine import Engine as DrafterEngine
+from drafter_svc.engine.engine import Engine as DrafterEngine
 from drafter_svc.methods.model import ModelDrafter
 from drafter_svc.settings import DrafterSettings
 from draftwire import Request, RequestError
-from draftwire.model.runner import ModelRunner
+from draftwire.models.runner import ModelRunner
+from draftwire.protocol.speculation import Hello
 from draftwire.settings import ModelSettings
-from draftwire.speculation import Hello
-from verifier_svc.engine import Engine
-from verifier_svc.link import Dismissal, Link, welcome_of
-from verifier_svc.prompts import encode_prompt
-from verifier_svc.sequence import Progress, Sequence
+from verifier_svc.api.prompts import encode_prompt
+from verifier_svc.engine.engine import Engine
+from verifier_svc.engine.sequence import Progress, Sequence
 from verifier_svc.settings import VerifierSettings
+from verifier_svc.speculation.connection import Dismissal, Link, welcome_of
 
 Answer = tuple[list[int], int]  # all of a sequence's tokens, and how many are its prompt
 

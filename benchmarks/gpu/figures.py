@@ -8,7 +8,7 @@ from statistics import median
 from rich import box
 from rich.table import Table
 
-from draftwire.cuda.gpu import Gpu
+from draftwire.backends.cuda.gpu import Gpu
 
 ROUNDS = 3
 

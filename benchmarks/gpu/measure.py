@@ -8,12 +8,14 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks.gpu import answers, host, models, sampling, steps
+from benchmarks.gpu import answers, sampling, steps
 from benchmarks.gpu.figures import Figure
 from drafter_svc.settings import DrafterSettings, TreeLimits
 from draftwire import Request, Sampling
-from draftwire.cuda import gpu as hardware
+from draftwire.backends.cuda import gpu as hardware
 from draftwire.settings import ModelSettings
+from tests.support import host_gpu as host
+from tests.support import llamas as models
 
 PROMPTS = ["The three longest rivers are", "def quicksort(items):", "Dear committee,\n\nI write to"]
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu.figures import Figure, microseconds, ratios
-from draftwire.cuda.gpu import Gpu
-from draftwire.cuda.sampling import CudaSampler, upload
-from draftwire.ops.sampling import Draw, Forest, pack_settings
-from draftwire.sampling import Sampling
-from draftwire.tree import ROOT, Proposal, Tree
+from draftwire.backends.cuda.gpu import Gpu
+from draftwire.backends.cuda.sampling import CudaSampler, upload
+from draftwire.sampling.settings import Sampling
+from draftwire.sampling.tree import ROOT, Proposal, Tree
+from draftwire.sampling.verification import Draw, Forest, pack_settings
 
 DEPTH, CHILDREN, TOP_P = 4, 8, 0.9
 ROWS = 1 + DEPTH * CHILDREN

@@ -6,14 +6,14 @@ import torch
 
 from benchmarks.gpu.figures import Figure, microseconds, ratios
 from benchmarks.gpu.sampling import TREE
-from draftwire.cuda.gpu import Gpu
-from draftwire.model.runner import ModelRunner
-from draftwire.model.skeleton import skeleton
-from draftwire.ops.sampling import Draw
-from draftwire.pages import PageTable
-from draftwire.sampling import Sampling
+from draftwire.backends.cuda.gpu import Gpu
+from draftwire.cache.pages import PageTable
+from draftwire.models.runner import ModelRunner
+from draftwire.models.skeleton import skeleton
+from draftwire.sampling.settings import Sampling
+from draftwire.sampling.tree import Tree
+from draftwire.sampling.verification import Draw
 from draftwire.settings import ModelSettings
-from draftwire.tree import Tree
 
 
 def measure(gpu: Gpu, settings: ModelSettings, context: int, repeats: int) -> Iterator[Figure]:

@@ -12,15 +12,15 @@ from typing import Any
 
 from torch import Tensor
 
-import verifier_svc.http.front  # noqa: F401 - fails here, and not in a child, if it cannot load
-from benchmarks.gpu import host
+import verifier_svc.api.http.routes  # noqa: F401 - fails here, and not in a child, if it cannot load
 from benchmarks.gpu.figures import ROUNDS, Figure, ratios
 from drafter_svc.settings import DrafterSettings
 from draftwire import Client, Request, Usage
-from draftwire.cuda.batch import Packed
-from draftwire.cuda.device import CudaModel
+from draftwire.backends.cuda.batch import Packed
+from draftwire.backends.cuda.device import CudaModel
 from draftwire.settings import ModelSettings
 from draftwire_cli.process import Settings, run_service
+from tests.support import host_gpu as host
 from verifier_svc.settings import VerifierSettings
 
 SPAWN = multiprocessing.get_context("spawn")  # a fork cannot use CUDA

@@ -6,16 +6,16 @@ from typing import Any
 
 from torch import Tensor
 
-from drafter_svc.drafter import Sequence
-from drafter_svc.guessing import grow_from_block
-from drafter_svc.heads.attention import Rows
-from drafter_svc.heads.base import HeadDrafter
-from drafter_svc.heads.formats import checked_taps, draft_vocabulary, layer_config
-from drafter_svc.heads.layers import Layer, LmHead, Parts, windows
-from drafter_svc.heads.tensors import Target, Tensors
+from drafter_svc.methods.base import Sequence
+from drafter_svc.methods.heads.attention import Rows
+from drafter_svc.methods.heads.base import HeadDrafter
+from drafter_svc.methods.heads.formats import checked_taps, draft_vocabulary, layer_config
+from drafter_svc.methods.heads.layers import Layer, LmHead, Parts, windows
+from drafter_svc.methods.heads.tensors import Target, Tensors
 from drafter_svc.settings import DrafterSettings
-from draftwire.model.device import open_device
-from draftwire.tree import Tree
+from drafter_svc.tree.logits import grow_from_block
+from draftwire.backends.base import open_device
+from draftwire.sampling.tree import Tree
 
 
 class DflashDrafter(HeadDrafter):

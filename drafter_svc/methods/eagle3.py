@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drafter_svc.heads.attention import Rows
-from drafter_svc.heads.base import RecurrentDrafter
-from drafter_svc.heads.formats import checked_taps, draft_vocabulary, layer_config
-from drafter_svc.heads.layers import Layer, LmHead, Parts, windows
-from drafter_svc.heads.tensors import Target, Tensors
+from drafter_svc.methods.heads.attention import Rows
+from drafter_svc.methods.heads.base import RecurrentDrafter
+from drafter_svc.methods.heads.formats import checked_taps, draft_vocabulary, layer_config
+from drafter_svc.methods.heads.layers import Layer, LmHead, Parts, windows
+from drafter_svc.methods.heads.tensors import Target, Tensors
 from drafter_svc.settings import DrafterSettings
-from draftwire.model.device import open_device
+from draftwire.backends.base import open_device
 
 
 class Eagle3Drafter(RecurrentDrafter):

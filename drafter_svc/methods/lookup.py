@@ -1,12 +1,12 @@
 """`suffix` and `ngram`: guesses that a sequence repeats itself. They need no model."""
 
-from drafter_svc.automaton import Automaton
-from drafter_svc.builder import Guesses
-from drafter_svc.drafter import Drafter, Sequence
-from drafter_svc.growth import Growth, Parent
+from drafter_svc.methods.base import Drafter, Sequence
 from drafter_svc.settings import LookupSettings, TreeLimits
-from draftwire.hardware import own_cores
-from draftwire.tree import Tree
+from drafter_svc.tree.automaton import Automaton
+from drafter_svc.tree.builder import Guesses
+from drafter_svc.tree.expansion import Growth, Parent
+from draftwire.sampling.tree import Tree
+from draftwire.serving.hardware import own_cores
 
 CHUNK = 4096  # tokens that are indexed between two looks at the trees that are due
 LONG_MATCH = 8  # from here on, a draft model would add little

@@ -5,15 +5,15 @@ from itertools import takewhile
 
 from torch import Tensor
 
-from drafter_svc.drafter import Drafter, Sequence
-from drafter_svc.growth import Growth, Parent
-from drafter_svc.guessing import by_model, by_sequence
+from drafter_svc.methods.base import Drafter, Sequence
 from drafter_svc.settings import TreeLimits
-from draftwire.batch import Span
-from draftwire.model.runner import ModelRunner
-from draftwire.pages import Move, PageTable
-from draftwire.shaping import Path
-from draftwire.tree import ROOT, Tree
+from drafter_svc.tree.expansion import Growth, Parent
+from drafter_svc.tree.logits import by_model, by_sequence
+from draftwire.cache.pages import Move, PageTable
+from draftwire.cache.span import Span
+from draftwire.models.runner import ModelRunner
+from draftwire.sampling.processors import Path
+from draftwire.sampling.tree import ROOT, Tree
 
 
 @dataclass

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from drafter_svc.heads.attention import Rows
-from drafter_svc.heads.base import RecurrentDrafter
-from drafter_svc.heads.layers import Layer, Parts
-from drafter_svc.heads.tensors import Target
+from drafter_svc.methods.heads.attention import Rows
+from drafter_svc.methods.heads.base import RecurrentDrafter
+from drafter_svc.methods.heads.layers import Layer, Parts
+from drafter_svc.methods.heads.tensors import Target
 from drafter_svc.settings import DrafterSettings
-from draftwire.model.blueprint import Grouping, Parameter
-from draftwire.model.device import open_device
-from draftwire.ops.routing import route_in_groups
+from draftwire.backends.base import open_device
+from draftwire.backends.routing import route_in_groups
+from draftwire.models.blueprint import Grouping, Parameter
 
 
 class MtpDrafter(RecurrentDrafter):

@@ -1,11 +1,11 @@
 """PARD: a language model, tuned so that mask tokens after a text predict the tokens to come."""
 
-from drafter_svc.drafter import Sequence
-from drafter_svc.guessing import grow_from_block
+from drafter_svc.methods.base import Sequence
 from drafter_svc.methods.model import ModelDrafter
 from drafter_svc.settings import TreeLimits
-from draftwire.model.runner import ModelRunner
-from draftwire.tree import Tree
+from drafter_svc.tree.logits import grow_from_block
+from draftwire.models.runner import ModelRunner
+from draftwire.sampling.tree import Tree
 
 
 class PardDrafter(ModelDrafter):

@@ -10,7 +10,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from drafter_svc.loading import method_of
+from drafter_svc.methods.loading import method_of
 from drafter_svc.settings import Method
 from draftwire import Client, DraftwireError, Request
 from draftwire_cli import options

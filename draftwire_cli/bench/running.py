@@ -15,7 +15,7 @@ from draftwire_cli.bench.systems import Answer, System
 from draftwire_cli.launcher import Services
 from draftwire_cli.terminal import console, printable, show_error
 from draftwire_cli.timing import together
-from verifier_svc.prompts import encode_prompt
+from verifier_svc.api.prompts import encode_prompt
 
 WARM_UP_TOKENS = 8
 
@@ -26,7 +26,7 @@ def cases_of(
     prompts: list[Prompt], file: Path, target: ModelSettings, template: Request
 ) -> Iterator[Case]:
     """Tokenizes as the verifier would, so that a bad line is named before any weights load."""
-    from draftwire.model.checkpoint import Checkpoint  # imports torch
+    from draftwire.weights.checkpoint import Checkpoint  # imports torch
 
     checkpoint = Checkpoint(target.name, target.revision)
     for prompt in prompts:

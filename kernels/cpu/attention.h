@@ -7,7 +7,7 @@ namespace draftwire {
 
 constexpr int kPageSize = 16;
 
-// Where a batch's rows and their contexts lie; see Layout in draftwire/cpu/layout.py.
+// Where a batch's rows and their contexts lie; see Layout in draftwire/backends/cpu/layout.py.
 struct Layout {
   std::vector<int> row_starts;   // [sequences + 1]
   std::vector<int> page_tables;  // [sequences, table_width]

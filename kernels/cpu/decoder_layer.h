@@ -13,7 +13,7 @@
 
 namespace draftwire {
 
-// See Layer in draftwire/model/blueprint.py.
+// See Layer in draftwire/models/blueprint.py.
 struct DecoderLayer {
   Norm attention_norm;
   Linear qkv;

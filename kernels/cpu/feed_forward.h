@@ -31,7 +31,7 @@ class Mlp final : public FeedForward {
   Activation activation_;
 };
 
-// See Grouping in draftwire/model/blueprint.py.
+// See Grouping in draftwire/models/blueprint.py.
 struct Grouping {
   std::vector<float> bias;
   int groups, kept;
@@ -39,7 +39,7 @@ struct Grouping {
 };
 
 // Each row goes to the `top_k` experts that rank highest, the first of equals. See Mixture in
-// draftwire/model/blueprint.py.
+// draftwire/models/blueprint.py.
 class Mixture final : public FeedForward {
  public:
   Mixture(const Linear& router, const std::vector<const Mlp*>& experts, int top_k, bool renormalise,

@@ -1,4 +1,4 @@
-// The extension module. It is built once per instruction set, and draftwire/cpu/native.py picks
+// The extension module. It is built once per instruction set, and draftwire/backends/cpu/native.py picks
 // one.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>

@@ -8,7 +8,7 @@
 
 namespace draftwire {
 
-constexpr int kThreads = kLanes * kLanes;  // THREADS in draftwire/cuda/driver.py
+constexpr int kThreads = kLanes * kLanes;  // THREADS in draftwire/backends/cuda/driver.py
 
 class CudaBlock {
  public:

@@ -1,4 +1,4 @@
-// The CUDA kernels, which draftwire/cuda/ops.py launches. FORMAT names the logits' format.
+// The CUDA kernels, which draftwire/backends/cuda/ops.py launches. FORMAT names the logits' format.
 //
 // A block takes a whole row or tree, and then the next that no other block has, so that scratch
 // memory is needed for each block and not for each row.

@@ -21,7 +21,7 @@
 
 namespace draftwire {
 
-// Mirrored by SETTINGS in draftwire/ops/sampling.py.
+// Mirrored by SETTINGS in draftwire/sampling/verification.py.
 struct Settings {
   u64 key;            // the request's seed, or a random number if it has none
   float temperature;  // 0 is greedy

@@ -9,7 +9,7 @@ namespace draftwire {
 
 // A batch of trees, each as the rows from its root to the next root. Parents precede their
 // children, and siblings stand in the order in which they were drawn. Mirrored by Forest in
-// draftwire/ops/sampling.py.
+// draftwire/sampling/verification.py.
 struct Forest {
   const int* row_starts;       // [trees + 1]
   const int* parents;          // [rows]

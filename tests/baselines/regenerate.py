@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 import yaml
 
-from draftwire.cpu.native import INSTRUCTION_SETS
+from draftwire.backends.cpu.native import INSTRUCTION_SETS
 from tests.baselines import checker
 
 HEADER = "# Acceptance lengths. Written by `make baselines`: see docs/development.md.\n"

@@ -11,19 +11,19 @@ from functools import cache, cached_property
 import pytest
 import torch
 
-from benchmarks.eagle3.answers import answers
-from benchmarks.eagle3.training import first_guesses, served_share
 from drafter_svc.settings import NGRAM, Method
 from draftwire import Message, Request, Sampling, Usage
-from draftwire.cpu import native
-from draftwire.model.runner import ModelRunner
-from draftwire.pages import PageTable
+from draftwire.backends.cpu import native
+from draftwire.cache.pages import PageTable
+from draftwire.models.runner import ModelRunner
 from draftwire.settings import ModelSettings
 from tests.baselines import checker, trained
 from tests.support.drafts import drafter_for
+from tests.support.eagle3.answers import answers
+from tests.support.eagle3.training import first_guesses, served_share
 from tests.support.lockstep import Lockstep, fixed
 from tests.support.models import stock
-from verifier_svc.prompts import encode_prompt
+from verifier_svc.api.prompts import encode_prompt
 
 SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 SHAPES = {"chain": fixed(3, 1), "tree": fixed(3, 2, 5)}

@@ -10,11 +10,11 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
-from benchmarks.eagle3.answers import answers
-from benchmarks.eagle3.head import Head
-from benchmarks.eagle3.training import commonest_tokens, fit
 from tests.support import drafts
 from tests.support.drafts import MASK, WIDTH
+from tests.support.eagle3.answers import answers
+from tests.support.eagle3.head import Head
+from tests.support.eagle3.training import commonest_tokens, fit
 from tests.support.models import END, byte_tokenizer, config_of, stock
 
 PARTS = [

@@ -4,13 +4,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from draftwire.cpu import native
-from draftwire.cpu.cache import KvCache
-from draftwire.cpu.layout import Layout
-from draftwire.model.blueprint import KvShape
-from draftwire.ops import layers_reference as reference
-from draftwire.pages import PagePool, PageTable
-from draftwire.tree import Tree
+from draftwire.backends import reference
+from draftwire.backends.cpu import native
+from draftwire.backends.cpu.cache import KvCache
+from draftwire.backends.cpu.layout import Layout
+from draftwire.cache.pages import PagePool, PageTable
+from draftwire.models.blueprint import KvShape
+from draftwire.sampling.tree import Tree
 
 pytestmark = pytest.mark.usefixtures("kernels")
 SHAPES = pytest.mark.parametrize(

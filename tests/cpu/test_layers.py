@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from draftwire.cpu import layers
-from draftwire.model.blueprint import Activation
-from draftwire.ops import layers_reference as reference
+from draftwire.backends import reference
+from draftwire.backends.cpu import layers
+from draftwire.models.blueprint import Activation
 
 pytestmark = pytest.mark.usefixtures("kernels")
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])

@@ -16,11 +16,11 @@ import triton
 from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.gpu.host import HostGpu
-from draftwire.batch import Span
-from draftwire.cuda.device import CudaModel
-from draftwire.model.device import Capacity
-from draftwire.model.skeleton import blueprint_of
+from draftwire.backends.base import Capacity
+from draftwire.backends.cuda.device import CudaModel
+from draftwire.cache.span import Span
+from draftwire.models.skeleton import blueprint_of
+from tests.support.host_gpu import HostGpu
 
 # family, dtype, width, heads, KV heads, head size, MLP width
 MODELS = {

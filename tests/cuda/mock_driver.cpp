@@ -2,7 +2,7 @@
 #include <map>
 #include <string>
 
-#include "../../benchmarks/gpu/host.cpp"
+#include "../support/host_gpu.cpp"
 
 namespace {
 

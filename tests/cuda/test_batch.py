@@ -2,9 +2,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftwire.cuda.batch import Packer
-from draftwire.pages import PagePool, PageTable
-from draftwire.tree import MAX_NODES
+from draftwire.backends.cuda.batch import Packer
+from draftwire.cache.pages import PagePool, PageTable
+from draftwire.sampling.tree import MAX_NODES
 
 SIZES = st.tuples(st.integers(0, 900), st.integers(1, 70), st.integers(0, MAX_NODES))
 

@@ -11,7 +11,7 @@ from collections import Counter
 import pytest
 import torch
 
-from draftwire.cuda import driver, ops
+from draftwire.backends.cuda import driver, ops
 from tests.support.cuda import launch_of
 
 pytestmark = pytest.mark.host_only

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.gpu import host
+from tests.support import host_gpu as host
 
 pytestmark = pytest.mark.host_only
 PROGRAM = """
 from types import SimpleNamespace
 import torch
-from draftwire.cuda import driver
+from draftwire.backends.cuda import driver
 
 stream = SimpleNamespace(cuda_stream=77)
 torch.cuda.current_stream = {3: stream}.get

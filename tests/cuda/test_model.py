@@ -7,10 +7,10 @@ import torch
 
 from benchmarks.gpu.answers import tolerance
 from draftwire import Request, Sampling
-from draftwire.model.runner import ModelRunner
-from draftwire.pages import PageTable
+from draftwire.cache.pages import PageTable
+from draftwire.models.runner import ModelRunner
+from draftwire.sampling.tree import Tree
 from draftwire.settings import Dtype, ModelSettings
-from draftwire.tree import Tree
 from tests.support.lockstep import Lockstep, fixed, greedy, model_drafter
 from tests.support.models import edit_config, stock_greedy, stock_logits, variants
 

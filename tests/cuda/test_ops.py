@@ -5,11 +5,11 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from draftwire import Sampling
-from draftwire.cuda import ops
-from draftwire.cuda.driver import FORMATS
-from draftwire.ops import sampling_reference as reference
-from draftwire.ops.sampling import NO_TOKEN, Draw
-from draftwire.tree import Tree
+from draftwire.backends.cuda import ops
+from draftwire.backends.cuda.driver import FORMATS
+from draftwire.sampling import reference
+from draftwire.sampling.tree import Tree
+from draftwire.sampling.verification import NO_TOKEN, Draw
 from tests.support.cuda import SAMPLINGS, TREE, RoundTripSampler, sample_arguments
 
 OPS = pytest.mark.parametrize("op", ["probabilities", "verify", "move_kv"])

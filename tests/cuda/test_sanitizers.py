@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.gpu import host
-from draftwire.cuda import ops
+from draftwire.backends.cuda import ops
+from tests.support import host_gpu as host
 from tests.support.cuda import launch_of
 
 pytestmark = pytest.mark.host_only
@@ -42,7 +42,7 @@ def test_the_sanitizers_find_nothing(gpu, monkeypatch, tmp_path, sanitizer):
 
 
 def test_a_missing_barrier_is_found(gpu, monkeypatch, tmp_path):
-    for folder in ("kernels", "benchmarks", "tests/cuda"):
+    for folder in ("kernels", "tests/support", "tests/cuda"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     rule = tmp_path / "kernels/portable/verify.h"
     rule.write_text(rule.read_text().replace("block.sync();", ""))

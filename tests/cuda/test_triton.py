@@ -6,15 +6,15 @@ from itertools import product
 import pytest
 import torch
 
-from draftwire.batch import PAGE_SIZE
-from draftwire.cuda.attention import attend, tile_rows
-from draftwire.cuda.batch import Packer
-from draftwire.cuda.experts import Mixture, group, route
-from draftwire.cuda.layers import Norm, activate, add_and_norm, rotate_and_store, soft_cap
-from draftwire.model.blueprint import Activation
-from draftwire.ops import layers_reference as reference
-from draftwire.pages import PagePool, PageTable
-from draftwire.tree import Tree
+from draftwire.backends import reference
+from draftwire.backends.cuda.attention import attend, tile_rows
+from draftwire.backends.cuda.batch import Packer
+from draftwire.backends.cuda.experts import Mixture, group, route
+from draftwire.backends.cuda.layers import Norm, activate, add_and_norm, rotate_and_store, soft_cap
+from draftwire.cache.pages import PagePool, PageTable
+from draftwire.cache.span import PAGE_SIZE
+from draftwire.models.blueprint import Activation
+from draftwire.sampling.tree import Tree
 
 PAGES = 128
 

@@ -11,8 +11,8 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
-from benchmarks.collector import collecting
 from draftwire import Client
+from tests.support.collector import collecting
 from tests.support.compose import (
     ROOT,
     Container,

@@ -1,7 +1,7 @@
 import pytest
 
-from drafter_svc.builder import Guesses
-from drafter_svc.calibration import Calibration
+from drafter_svc.tree.builder import Guesses
+from drafter_svc.tree.calibration import Calibration
 from draftwire import Sampling
 
 GREEDY, SAMPLED = Sampling(temperature=0), Sampling()

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drafter_svc.builder import Guesses, TreeBuilder
 from drafter_svc.settings import TreeLimits
+from drafter_svc.tree.builder import Guesses, TreeBuilder
 from tests.support.lockstep import fixed
 
 

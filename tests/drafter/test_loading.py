@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from drafter_svc.heads import tensors
+from drafter_svc.methods.heads import tensors
 from drafter_svc.settings import Method
 from draftwire.errors import StartupError
-from draftwire.model.repository import Repository
+from draftwire.weights.repository import Repository
 from tests.support import drafts
 from tests.support.drafts import drafter_for
 from tests.support.models import edit_config, edit_weights
@@ -164,7 +164,8 @@ def test_only_the_targets_tensors_that_a_head_needs_are_fetched_and_read(zoo, mo
 
 def test_lookup_does_without_torch():
     code = (
-        "import sys; from draftwire_cli.options import *; from drafter_svc import loading, server;"
+        "import sys; from draftwire_cli.options import *; from drafter_svc import server;"
+        "from drafter_svc.methods import loading;"
         "loading.load_drafter(DraftingOptions().settings(ModelSettings(''), None));"
         "print('torch' in sys.modules)"
     )

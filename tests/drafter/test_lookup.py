@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drafter_svc import automaton
-from drafter_svc.automaton import Automaton
 from drafter_svc.methods import lookup
 from drafter_svc.settings import LookupSettings, Method
+from drafter_svc.tree import automaton
+from drafter_svc.tree.automaton import Automaton
 from draftwire import Guide, Request, Sampling
 from tests.support.drafts import drafter_for
 from tests.support.lockstep import Lockstep, fixed, greedy, record_passes

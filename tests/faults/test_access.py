@@ -18,8 +18,8 @@ import trustme
 
 from draftwire import AsyncClient, Client, RequestError, Tls
 from draftwire.errors import StartupError
-from draftwire.model.runner import ModelRunner
-from draftwire.secret import Secret
+from draftwire.models.runner import ModelRunner
+from draftwire.serving.secret import Secret
 from draftwire.settings import ModelSettings
 from draftwire_cli.access import AccessOptions, ApiKeyOptions, DraftTokenOptions
 from tests.support.lockstep import greedy
@@ -175,7 +175,7 @@ async def test_the_draft_port_stays_on_loopback_unless_guarded(
     def stop(*_, **__):
         raise Binding  # so that the test opens nothing to the network
 
-    monkeypatch.setattr("draftwire.listener.Listener.listening", stop)
+    monkeypatch.setattr("draftwire.serving.listener.Listener.listening", stop)
     with pytest.raises(Binding if opens else StartupError) as failure:
         await AsyncExitStack().enter_async_context(
             running_verifier(zoo.target, access=access, **where)

@@ -14,14 +14,14 @@ import grpc
 import pytest
 
 from draftwire import AsyncClient, Completion, Request, RequestError, Sampling
-from draftwire.model.runner import ModelRunner
+from draftwire.models.runner import ModelRunner
 from tests.support.lockstep import Lockstep, greedy, model_drafter
 from tests.support.models import stock_greedy
 from tests.support.processes import Proxy
 from tests.support.services import capture, eventually, running_drafter, running_verifier
-from verifier_svc import admission
-from verifier_svc.engine import Engine
-from verifier_svc.sequence import Sequence
+from verifier_svc.api import admission
+from verifier_svc.engine.engine import Engine
+from verifier_svc.engine.sequence import Sequence
 
 PROMPT = (9, 8, 7)
 
@@ -121,7 +121,7 @@ async def test_a_fault_off_the_model_thread_is_internal_and_quotes_nothing(zoo, 
     def fail(prompt, *_, **__):
         raise OSError(prompt)
 
-    monkeypatch.setattr("verifier_svc.verifier.encode_prompt", fail)
+    monkeypatch.setattr("verifier_svc.api.verifier.encode_prompt", fail)
     async with running_verifier(zoo.target) as ports, AsyncClient(ports["--port"]) as client:
         with pytest.raises(RequestError, match=r"on this request, with OSError$") as failure:
             await client.generate(Request("swordfish"))

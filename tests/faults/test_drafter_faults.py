@@ -11,7 +11,7 @@ import pytest
 
 from drafter_svc.methods.model import ModelDrafter
 from draftwire import AsyncClient, Request, Sampling
-from draftwire.model.runner import ModelRunner
+from draftwire.models.runner import ModelRunner
 from draftwire_cli import in_process
 from tests.support.lockstep import FULL_TREES, greedy
 from tests.support.models import stock_greedy
@@ -25,7 +25,7 @@ from tests.support.services import (
     running_verifier,
     verifier_settings,
 )
-from verifier_svc.engine import Engine
+from verifier_svc.engine.engine import Engine
 
 TIMEOUT = 2
 PROMPT = (9, 8, 7)

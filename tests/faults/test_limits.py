@@ -12,13 +12,13 @@ import grpc
 import pytest
 
 from draftwire import AsyncClient, Guide, Message, Request, RequestError
-from draftwire.grammar import compiler
-from draftwire.model.runner import ModelRunner
+from draftwire.models.runner import ModelRunner
+from draftwire.sampling.grammar import compiler
 from tests.support.lockstep import Lockstep, greedy, model_drafter
 from tests.support.models import byte_tokenizer
 from tests.support.services import capture, eventually, running_verifier
-from verifier_svc import prompts
-from verifier_svc.admission import Admission
+from verifier_svc.api import prompts
+from verifier_svc.api.admission import Admission
 
 Code = grpc.StatusCode
 

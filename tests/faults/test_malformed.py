@@ -15,20 +15,20 @@ from hypothesis import strategies as st
 
 from draftwire import AsyncClient, Request, RequestError
 from draftwire.errors import ProtocolError
-from draftwire.model.runner import ModelRunner
+from draftwire.models.runner import ModelRunner
+from draftwire.protocol.speculation import Draft, Hello, Ready, Verdict
+from draftwire.protocol.wire import speculation as wire
+from draftwire.protocol.wire.generation import decode_request, encode_request
+from draftwire.sampling.tree import Proposal, Tree
 from draftwire.settings import ModelSettings
-from draftwire.speculation import Draft, Hello, Ready, Verdict
-from draftwire.tree import Proposal, Tree
 from draftwire.v1 import generation_pb2 as pb
 from draftwire.v1.speculation_pb2 import SpeculateRequest, SpeculateResponse
-from draftwire.wire import speculation as wire
-from draftwire.wire.generation import decode_request, encode_request
 from tests.support.lockstep import Lockstep, ScriptedDrafter, greedy
 from tests.support.models import stock_greedy
 from tests.support.services import running_verifier
-from verifier_svc.http.bodies import ChatBody, CompletionBody
+from verifier_svc.api.http.bodies import ChatBody, CompletionBody
+from verifier_svc.api.prompts import encode_prompt
 from verifier_svc.limits import Limits
-from verifier_svc.prompts import encode_prompt
 
 PROMPT, VOCABULARY, BUDGET = (2, 7, 1, 8), 259, 4
 GOOD = Tree((-1, -1, 0), (5, 6, 7), (0.5, 0.25, 0.1), (Proposal(-1, (5, 6, 9), (0.5, 0.25, 0.25)),))

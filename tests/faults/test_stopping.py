@@ -13,8 +13,8 @@ import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from benchmarks.collector import collecting
 from draftwire import Client, Completion, RequestError
+from tests.support.collector import collecting
 from tests.support.compose import wait_until
 from tests.support.lockstep import greedy
 from tests.support.models import stock_greedy
@@ -22,7 +22,7 @@ from tests.support.processes import FREE_PORTS, SMALL_TREES, Service
 from tests.support.services import running, verifier_settings
 from tests.support.telemetry import roots
 from verifier_svc import server
-from verifier_svc.http.replies import CompletionReply
+from verifier_svc.api.http.replies import CompletionReply
 
 PROMPT = (9, 8, 7)
 Health, UNAVAILABLE = health_pb2.HealthCheckResponse, grpc.StatusCode.UNAVAILABLE
@@ -30,7 +30,7 @@ Health, UNAVAILABLE = health_pb2.HealthCheckResponse, grpc.StatusCode.UNAVAILABL
 # The command, with each pass after the warm-up first doing something more.
 PATCHED = """
 import time, torch
-from draftwire.model.runner import ModelRunner
+from draftwire.models.runner import ModelRunner
 from draftwire_cli.__main__ import main
 forward = ModelRunner.forward
 def patched(self, spans):

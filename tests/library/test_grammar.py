@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from draftwire import Guide, RequestError
-from draftwire.grammar import compiler
-from draftwire.grammar.compiler import GrammarCompiler
+from draftwire.sampling.grammar import compiler
+from draftwire.sampling.grammar.compiler import GrammarCompiler
 from tests.support.models import byte_tokenizer
 
 BYTES = byte_tokenizer()

@@ -1,4 +1,4 @@
-from draftwire.pages import PagePool, PageTable
+from draftwire.cache.pages import PagePool, PageTable
 
 
 def tokens(first, count=33):

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from draftwire import Client, Guide, Message, Request, RequestError, Sampling, Usage
+from draftwire.protocol.wire.generation import decode_chunk, decode_request, encode_request
 from draftwire.v1 import generation_pb2 as pb
-from draftwire.wire.generation import decode_chunk, decode_request, encode_request
 
 
 def test_importing_the_client_and_the_command_does_not_import_torch():

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from draftwire.errors import ProtocolError
-from draftwire.tree import Proposal, Tree
+from draftwire.sampling.tree import Proposal, Tree
 
 PROPOSAL = Proposal(-1, (2, 3), (0.75, 0.25), chosen=1)
 TREE = Tree((-1, -1, 1), (1, 2, 2), (0.9, 0.5, 0.1), (PROPOSAL,))

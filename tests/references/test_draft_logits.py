@@ -15,7 +15,7 @@ from transformers import DynamicCache
 from transformers.modeling_layers import MtpModel
 from transformers.models.glm4_moe.modeling_glm4_moe import Glm4MoePreTrainedModel
 
-from drafter_svc import guessing
+from drafter_svc.tree import logits as guessing
 from draftwire import Request, Usage
 from tests.support import drafts
 from tests.support.lockstep import GREEDY, Lockstep

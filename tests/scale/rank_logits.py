@@ -7,9 +7,9 @@ from contextlib import suppress
 
 import torch
 
-from draftwire.model import runner
-from draftwire.pages import PageTable
-from draftwire.parallel.rank import Rank
+from draftwire.cache.pages import PageTable
+from draftwire.distributed.rank import Rank
+from draftwire.models import runner
 from draftwire.settings import Dtype, ModelSettings
 
 PROMPT = [0, 129, 130, 258, 86, 87]  # tokens on both sides of where two or three ranks' tables meet
@@ -34,10 +34,10 @@ class Done(Exception):
 def main(device, *names):
     index, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if device == "cuda":
-        from benchmarks.gpu import host
+        from tests.support import host_gpu as host
 
         host.install()
-        from draftwire.cuda import device as cuda
+        from draftwire.backends.cuda import device as cuda
 
         cuda.ROWS_PER_SEQUENCE = 4  # so that there are few graphs to record
         capture = host.HostGpu.capture  # a GPU's also runs the work once, with its collectives

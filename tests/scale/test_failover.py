@@ -12,7 +12,7 @@ import grpc
 import pytest
 
 from draftwire import AsyncClient, Client, Guide, Request, RequestError, Sampling
-from draftwire.listener import Listener
+from draftwire.serving.listener import Listener
 from tests.support.compose import wait_until
 from tests.support.lockstep import GREEDY, Lockstep, greedy, model_drafter
 from tests.support.models import END
@@ -40,7 +40,7 @@ KINDS = {
 # The command, with each pass held up for as long as a file exists.
 SLOWED = """
 import os, sys, time
-from draftwire.model.runner import ModelRunner
+from draftwire.models.runner import ModelRunner
 from draftwire_cli.__main__ import main
 brake, forward = sys.argv.pop(1), ModelRunner.forward
 ModelRunner.forward = lambda *call: (time.sleep(0.1 * os.path.exists(brake)), forward(*call))[1]
@@ -132,7 +132,7 @@ async def test_a_call_that_the_server_cancels_is_tried_again_but_not_a_closed_cl
 
 
 async def test_no_call_goes_to_a_replica_that_is_not_serving(zoo, monkeypatch):
-    monkeypatch.setattr("draftwire.failover.PAUSES", ())
+    monkeypatch.setattr("draftwire.client.failover.PAUSES", ())
     async with running_verifier(zoo.target) as ready:
         loading = Listener()
         async with (

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import trustme
 
-from drafter_svc import verifiers
+from drafter_svc.connections import verifiers
 from drafter_svc.settings import Method
 from draftwire import AsyncClient, Request, Sampling, Tls
 from draftwire.errors import StartupError
@@ -23,7 +23,7 @@ from tests.support.services import (
     running_drafter_with,
     running_verifier,
 )
-from verifier_svc.engine import Engine
+from verifier_svc.engine.engine import Engine
 from verifier_svc.settings import Access
 
 PROMPT = tuple(range(40))

@@ -15,12 +15,12 @@ import torch
 from transformers import AutoConfig
 
 from draftwire import AsyncClient, Client, Request, RequestError, Sampling
+from draftwire.distributed.rank import Rank
+from draftwire.distributed.sharding import parameters_of, shard
 from draftwire.errors import StartupError
-from draftwire.model.blueprint import KvShape
-from draftwire.model.runner import ModelRunner
-from draftwire.model.skeleton import blueprint_of
-from draftwire.parallel.rank import Rank
-from draftwire.parallel.sharding import parameters_of, shard
+from draftwire.models.blueprint import KvShape
+from draftwire.models.runner import ModelRunner
+from draftwire.models.skeleton import blueprint_of
 from draftwire.settings import Dtype, ModelSettings
 from tests.scale.rank_logits import logits_and_features
 from tests.support import drafts
@@ -194,7 +194,7 @@ def test_no_rank_outlives_a_killed_rank_0(zoo, tmp_path):
 def test_the_pulse_alone_ends_an_idle_rank_0_whose_peer_is_no_child(
     zoo, tmp_path, monkeypatch, fault
 ):
-    code = f"from draftwire.parallel import group; group.SILENCE /= 5; {MAIN}"
+    code = f"from draftwire.distributed import group; group.SILENCE /= 5; {MAIN}"
     arguments = ("verifier", "--model", zoo.target, "--tensor-parallel", 2, *FREE_PORTS)
     with machines(tmp_path, monkeypatch, 2, *arguments, code=code) as ranks:
         ranks[0].ports()
@@ -207,7 +207,7 @@ def test_a_machines_ranks_take_gpus_in_turn(monkeypatch):
     def refuse(name):
         raise StartupError(name)
 
-    monkeypatch.setattr("draftwire.cuda.gpu.Gpu", refuse)
+    monkeypatch.setattr("draftwire.backends.cuda.gpu.Gpu", refuse)
     for device, expected in (("cuda", "cuda:1"), ("cuda:4", "cuda:5")):
         with pytest.raises(StartupError, match=expected):
             ModelRunner(ModelSettings("", device=device), rank=Rank(3, 4, 1, 2))

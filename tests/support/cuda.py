@@ -3,10 +3,10 @@
 import torch
 
 from draftwire import Sampling
-from draftwire.cuda import driver
-from draftwire.cuda.sampling import CudaSampler, upload
-from draftwire.ops.sampling import Draw, Forest, pack_settings
-from draftwire.tree import Proposal, Tree
+from draftwire.backends.cuda import driver
+from draftwire.backends.cuda.sampling import CudaSampler, upload
+from draftwire.sampling.tree import Proposal, Tree
+from draftwire.sampling.verification import Draw, Forest, pack_settings
 
 SAMPLINGS = [
     Sampling(),

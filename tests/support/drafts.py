@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.models.glm4_moe.modeling_glm4_moe import Glm4MoeDecoderLayer
 
-from drafter_svc.loading import load_drafter
+from drafter_svc.methods.loading import load_drafter
 from drafter_svc.settings import NGRAM, DrafterSettings, Method
 from draftwire.settings import ModelSettings
 from tests.support.lockstep import FULL_TREES

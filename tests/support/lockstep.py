@@ -8,19 +8,19 @@ from random import Random
 import numpy as np
 from transformers import AutoTokenizer
 
-from drafter_svc.drafter import Drafter
-from drafter_svc.engine import Engine as DrafterEngine
+from drafter_svc.engine.engine import Engine as DrafterEngine
+from drafter_svc.methods.base import Drafter
 from drafter_svc.methods.model import ModelDrafter
 from drafter_svc.settings import TreeLimits
 from draftwire import Request, RequestError, Sampling
-from draftwire.model.runner import ModelRunner
+from draftwire.models.runner import ModelRunner
+from draftwire.protocol.speculation import Hello
+from draftwire.sampling.tree import Tree
 from draftwire.settings import ModelSettings
-from draftwire.speculation import Hello
-from draftwire.tree import Tree
-from verifier_svc.costs import Costs
-from verifier_svc.engine import Engine
-from verifier_svc.link import Dismissal, Link, welcome_of
+from verifier_svc.engine.engine import Engine
 from verifier_svc.settings import Overlap, VerifierSettings
+from verifier_svc.speculation.connection import Dismissal, Link, welcome_of
+from verifier_svc.speculation.costs import Costs
 
 GREEDY = Sampling(temperature=0)
 
@@ -68,7 +68,7 @@ def record_passes(runner):
 
 @cache
 def _compiler(name):
-    from draftwire.grammar.compiler import GrammarCompiler  # gpu-check may lack llguidance
+    from draftwire.sampling.grammar.compiler import GrammarCompiler  # gpu-check may lack llguidance
 
     return GrammarCompiler(AutoTokenizer.from_pretrained(name))
 
@@ -178,7 +178,9 @@ class Attached:
     def _sent(self, events, side):
         if not self._encoded:
             return events
-        from draftwire.wire import speculation as wire  # gpu-check may lack a protobuf for these
+        from draftwire.protocol.wire import (
+            speculation as wire,  # gpu-check may lack a protobuf for these
+        )
 
         return getattr(wire, f"decode_{side}_events")(
             getattr(wire, f"encode_{side}_events")(events)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from draftwire.pages import PageTable
+from draftwire.cache.pages import PageTable
 
 END = 256
 TEMPLATE = (

@@ -9,8 +9,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from draftwire import Guide, Request, Sampling
-from draftwire.model.runner import ModelRunner
-from draftwire.pages import PagePool
+from draftwire.cache.pages import PagePool
+from draftwire.models.runner import ModelRunner
 from draftwire.settings import ModelSettings
 from tests.support import drafts
 from tests.support.lockstep import Lockstep, fixed, simulate_a_large_target

@@ -8,21 +8,21 @@ from random import Random
 
 import pytest
 
-from drafter_svc import guessing
-from drafter_svc.ahead import Ahead
 from drafter_svc.methods import lookup
 from drafter_svc.settings import TreeLimits
+from drafter_svc.tree import logits as guessing
+from drafter_svc.tree.ahead import Ahead
 from draftwire import AsyncClient, Guide, Request, Sampling, Usage
-from draftwire.ops.sampling_reference import probabilities
-from draftwire.rules import Rules
-from draftwire.speculation import Open
+from draftwire.protocol.speculation import Open
+from draftwire.sampling.reference import probabilities
+from draftwire.sampling.rules import Rules
 from tests.support.drafts import drafter_for
 from tests.support.lockstep import Lockstep, fixed, simulate_a_large_target
 from tests.support.models import END, stock_logits
 from tests.support.services import running_drafter, running_verifier
 from tests.support.statistics import follows
-from verifier_svc import link
 from verifier_svc.settings import Overlap
+from verifier_svc.speculation import connection as link
 
 PROMPT, LENGTH, VOCAB, SAMPLES = (0, 3, 1), 5, 4, 3000
 LIMITS = fixed(3, 2, min_score=0.05)

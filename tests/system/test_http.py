@@ -13,10 +13,10 @@ import pytest
 import torch
 
 from draftwire import AsyncClient, Message, Request, Sampling
-from draftwire.model.runner import ModelRunner
+from draftwire.models.runner import ModelRunner
 from tests.support.models import END, byte_tokenizer
 from tests.support.services import capture, eventually, running_drafter, running_verifier
-from verifier_svc.sequence import Sequence
+from verifier_svc.engine.sequence import Sequence
 
 # The client warns of its own legacy endpoint, and of its own parsed messages.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated", "ignore:Pydantic serializer")

@@ -26,19 +26,19 @@ from draftwire import (
     Sampling,
 )
 from draftwire.errors import StartupError
-from draftwire.grammar import compiler
-from draftwire.model.runner import ModelRunner
-from draftwire.speculation import Hello
+from draftwire.models.runner import ModelRunner
+from draftwire.protocol.speculation import Hello
+from draftwire.protocol.wire.speculation import encode_hello
+from draftwire.sampling.grammar import compiler
 from draftwire.v1 import generation_pb2 as pb
 from draftwire.v1.generation_pb2_grpc import GenerationServiceStub
 from draftwire.v1.speculation_pb2 import SpeculateRequest
 from draftwire.v1.speculation_pb2_grpc import SpeculationServiceStub
-from draftwire.wire.speculation import encode_hello
 from tests.support.lockstep import greedy
 from tests.support.models import byte_tokenizer, stock_greedy
 from tests.support.services import capture, eventually, running_drafter, running_verifier
-from verifier_svc.drafters import DrafterPool
-from verifier_svc.sequence import Sequence
+from verifier_svc.engine.sequence import Sequence
+from verifier_svc.speculation.drafters import DrafterPool
 
 Code = grpc.StatusCode
 PROMPT = (9, 8, 7)

@@ -6,13 +6,13 @@ from functools import partial
 
 import pytest
 
-from benchmarks.collector import collecting
 from draftwire import AsyncClient, Request, RequestError, Usage
-from draftwire.model.runner import ModelRunner
+from draftwire.models.runner import ModelRunner
+from tests.support.collector import collecting
 from tests.support.lockstep import Lockstep, ScriptedDrafter, greedy, model_drafter
 from tests.support.services import capture, eventually, running_drafter, running_verifier
 from tests.support.telemetry import scrape
-from verifier_svc.engine import Engine
+from verifier_svc.engine.engine import Engine
 
 PROMPT = tuple(range(40))
 
@@ -107,7 +107,7 @@ async def test_metrics_go_by_otlp_too(zoo, monkeypatch):
 def test_a_step_without_a_tree_has_its_reason(zoo, monkeypatch, case, reasons):
     run, seen = Lockstep(zoo.target), []
     run.engine.on_step = lambda step: seen.extend(part.undrafted for part in step.parts)
-    monkeypatch.setattr("verifier_svc.planner.Planner.gain", lambda *_: 0)
+    monkeypatch.setattr("verifier_svc.speculation.planner.Planner.gain", lambda *_: 0)
     if case == "too long":
         run.attach(model_drafter(zoo.draft, max_context=16))
     elif case != "alone":

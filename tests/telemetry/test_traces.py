@@ -19,22 +19,22 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 
-from benchmarks.collector import collecting
 from drafter_svc.methods.model import ModelDrafter
 from draftwire import AsyncClient, Guide, Message, Request, RequestError, Sampling
-from draftwire.cpu.sampling import CpuSampler
+from draftwire.backends.cpu.sampling import CpuSampler
 from draftwire.errors import StartupError
-from draftwire.http import serving
-from draftwire.model.runner import ModelRunner
+from draftwire.models.runner import ModelRunner
+from draftwire.serving.http import serving
 from draftwire.telemetry.logs import Lines
 from draftwire.telemetry.providers import Telemetry
 from draftwire.v1.generation_pb2 import GenerateRequest
 from draftwire.v1.generation_pb2_grpc import GenerationServiceStub
+from tests.support.collector import collecting
 from tests.support.lockstep import greedy
 from tests.support.models import stock_greedy
 from tests.support.services import draftwire, running_drafter, running_verifier
 from tests.support.telemetry import CALLER_SPAN, CALLER_TRACE, TRACEPARENT, roots
-from verifier_svc.sequence import Sequence
+from verifier_svc.engine.sequence import Sequence
 from verifier_svc.settings import Overlap
 from verifier_svc.telemetry.trails import StepCap
 

@@ -5,9 +5,9 @@ import time
 import grpc
 import pytest
 
-from draftwire.pages import PagePool
-from draftwire.speculation import Draft, Ready
-from draftwire.tree import Tree
+from draftwire.cache.pages import PagePool
+from draftwire.protocol.speculation import Draft, Ready
+from draftwire.sampling.tree import Tree
 from tests.support.lockstep import Lockstep, greedy, model_drafter
 from tests.support.models import stock_greedy
 

@@ -5,13 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from drafter_svc import guessing
-from draftwire.pages import PagePool
-from draftwire.speculation import FeatureNeeds
+from drafter_svc.tree import logits as guessing
+from draftwire.cache.pages import PagePool
+from draftwire.protocol.speculation import FeatureNeeds
 from tests.support import drafts
 from tests.support.lockstep import Lockstep, ScriptedDrafter, UnrulyDrafter, greedy, record_passes
 from tests.support.models import stock, stock_greedy
-from verifier_svc import drafters, features
+from verifier_svc.engine import features
+from verifier_svc.speculation import drafters
 
 PROMPT = tuple(range(40))
 

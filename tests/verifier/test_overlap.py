@@ -7,10 +7,10 @@ import pytest
 from drafter_svc.settings import TreeLimits
 from draftwire import Request, Sampling
 from draftwire.errors import ProtocolError
-from draftwire.hardware import are_apart
-from draftwire.speculation import Draft, Ready
-from draftwire.tree import Tree
-from draftwire.wire.speculation import decode_drafter_events, encode_drafter_events
+from draftwire.protocol.speculation import Draft, Ready
+from draftwire.protocol.wire.speculation import decode_drafter_events, encode_drafter_events
+from draftwire.sampling.tree import Tree
+from draftwire.serving.hardware import are_apart
 from tests.support.lockstep import (
     Lockstep,
     ScriptedDrafter,
@@ -21,8 +21,8 @@ from tests.support.lockstep import (
     simulate_a_large_target,
 )
 from tests.support.models import stock_greedy
-from verifier_svc import drafters
-from verifier_svc.planner import Load
+from verifier_svc.speculation import drafters
+from verifier_svc.speculation.planner import Load
 
 PROMPT = (2, 7, 1, 8)
 SEEDED = Request(PROMPT, max_tokens=60, sampling=Sampling(temperature=0.05, seed=1), profile=True)
@@ -122,7 +122,7 @@ def test_a_prefill_that_would_cost_the_target_more_than_it_saves_is_not_asked_fo
     zoo, monkeypatch, overlap, opened
 ):
     simulate_a_large_target(monkeypatch)
-    monkeypatch.setattr("drafter_svc.session.Ready", lambda id_, _: Ready(id_, 300_000))
+    monkeypatch.setattr("drafter_svc.engine.session.Ready", lambda id_, _: Ready(id_, 300_000))
     pair = Lockstep(zoo.target, overlap=overlap)
     drafter = pair.attach(model_drafter(zoo.target), planned=True)
     for max_tokens in (30, 10, 200):

@@ -6,8 +6,8 @@ from random import Random
 import numpy as np
 import pytest
 
-from verifier_svc.costs import Costs
-from verifier_svc.planner import LONGEST_REST, Load, Planner, Result
+from verifier_svc.speculation.costs import Costs
+from verifier_svc.speculation.planner import LONGEST_REST, Load, Planner, Result
 
 MOST_NODES = 32
 

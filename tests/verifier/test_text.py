@@ -6,8 +6,8 @@ from transformers import PreTrainedTokenizerFast
 
 from draftwire import Message, RequestError
 from tests.support.models import END, TEMPLATE, byte_tokenizer
-from verifier_svc.prompts import encode_prompt
-from verifier_svc.text import TextStream, piece_of
+from verifier_svc.api.prompts import encode_prompt
+from verifier_svc.engine.text import TextStream, piece_of
 
 BYTES = byte_tokenizer()
 

@@ -18,10 +18,10 @@ from opentelemetry import propagate
 from opentelemetry.trace import SpanKind, StatusCode, format_trace_id
 
 from draftwire.errors import RequestError
-from draftwire.generation import FinishReason, Request, Usage
+from draftwire.protocol.generation import FinishReason, Request, Usage
 from draftwire.telemetry.providers import Telemetry
 from draftwire.telemetry.spans import Timeline, context_of, encode_traceparent
-from verifier_svc.sequence import Progress, Sequence
+from verifier_svc.engine.sequence import Progress, Sequence
 from verifier_svc.settings import VerifierSettings
 from verifier_svc.telemetry.trails import StepCap, Trail
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from opentelemetry.metrics import CallbackOptions, Observation
 
 from draftwire.telemetry.providers import Telemetry
-from verifier_svc.drafters import Undrafted
-from verifier_svc.steps import Step
+from verifier_svc.engine.steps import Step
+from verifier_svc.speculation.drafters import Undrafted
 
 if TYPE_CHECKING:
-    from verifier_svc.engine import Engine
+    from verifier_svc.engine.engine import Engine
 
 Read = Callable[[CallbackOptions], Iterable[Observation]]
 

@@ -6,8 +6,8 @@ from opentelemetry.context import Context
 from opentelemetry.util.types import AttributeValue
 
 from draftwire.telemetry.spans import Timeline, encode_traceparent
-from verifier_svc.sequence import Sequence
-from verifier_svc.steps import Part, Step
+from verifier_svc.engine.sequence import Sequence
+from verifier_svc.engine.steps import Part, Step
 
 SLOW = 2.0  # times the usual step
 FORGETTING = 0.1  # for each step

@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 from draftwire.errors import StartupError
-from draftwire.model.checkpoint import Checkpoint
-from draftwire.model.runner import ModelRunner
+from draftwire.models.runner import ModelRunner
 from draftwire.settings import ModelSettings
+from draftwire.weights.checkpoint import Checkpoint
 from tests.support.models import edit_config, edit_weights, prefill, stock_logits
 
 PROMPT = list(range(40, 60))

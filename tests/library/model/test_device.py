@@ -7,16 +7,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks.gpu.host import HostGpu
-from benchmarks.gpu.models import LLAMA_1B, LLAMA_8B, llama_config
-from draftwire.cuda import gpu as hardware
-from draftwire.cuda.device import CudaDevice
+from draftwire.backends.base import open_device
+from draftwire.backends.cuda import gpu as hardware
+from draftwire.backends.cuda.device import CudaDevice
 from draftwire.errors import StartupError
-from draftwire.model.device import open_device
-from draftwire.model.memory import plan_memory
-from draftwire.model.runner import ModelRunner
-from draftwire.model.skeleton import blueprint_of
+from draftwire.models.memory import plan_memory
+from draftwire.models.runner import ModelRunner
+from draftwire.models.skeleton import blueprint_of
 from draftwire.settings import Dtype, ModelSettings
+from tests.support.host_gpu import HostGpu
+from tests.support.llamas import LLAMA_1B, LLAMA_8B, llama_config
 
 Gpu = HostGpu.__base__  # the real one, even after the stand-in is installed
 

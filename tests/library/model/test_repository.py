@@ -10,8 +10,8 @@ import pytest
 from huggingface_hub import constants
 
 from draftwire.errors import StartupError
-from draftwire.model import repository
-from draftwire.model.repository import Repository
+from draftwire.weights import repository
+from draftwire.weights.repository import Repository
 
 NAME, OLD, NEW = "some/model", "a" * 40, "b" * 40
 SMALL = {"config.json", "generation_config.json", "chat_template.jinja", "tokenizer_config.json"}

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from draftwire.errors import StartupError
-from draftwire.model.memory import plan_memory
-from draftwire.model.runner import ModelRunner
+from draftwire.models.memory import plan_memory
+from draftwire.models.runner import ModelRunner
+from draftwire.sampling.tree import Tree
 from draftwire.settings import Dtype, ModelSettings
-from draftwire.tree import Tree
 from tests.support.models import prefill, stock, stock_logits, variants
 
 PROMPT = list(range(40, 77))

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from draftwire import Sampling
-from draftwire.ops.sampling import Draw
-from draftwire.tree import ROOT, Proposal, Tree
+from draftwire.sampling.tree import ROOT, Proposal, Tree
+from draftwire.sampling.verification import Draw
 from tests.support.statistics import follows
 
 TRIALS = 20_000

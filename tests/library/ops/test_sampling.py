@@ -6,9 +6,9 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from draftwire import Sampling
-from draftwire.ops import sampling_reference as reference
-from draftwire.ops.sampling import NO_TOKEN, Draw, Outcome
-from draftwire.tree import Proposal, Tree
+from draftwire.sampling import reference
+from draftwire.sampling.tree import Proposal, Tree
+from draftwire.sampling.verification import NO_TOKEN, Draw, Outcome
 
 FILTERS = {
     "none": {},

@@ -1,0 +1,1 @@
+"""The drafter's step, and its copy of each verifier's sequences."""

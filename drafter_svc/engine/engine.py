@@ -1,0 +1,117 @@
+"""The drafter's turn: one batch of the trees that are due, for all verifiers, else other work."""
+
+import time
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from drafter_svc.engine.session import Compile, Send, Session
+from drafter_svc.methods.base import Drafter, Sequence
+from drafter_svc.work import Observer, Work
+from draftwire.protocol.speculation import Crowding, DrafterEvent, Hello, Welcome
+
+GRAMMAR_POLL = 0.005  # seconds
+
+
+class _Place(NamedTuple):
+    session: Session
+    sequence_id: int
+
+
+_Batch = dict[Sequence, _Place]
+_News = dict[Session, list[DrafterEvent]]
+
+
+class Engine:
+    """A drafting method, and a session for each verifier. It belongs to the model thread."""
+
+    def __init__(self, drafter: Drafter, hello: Hello, compile_guide: Compile | None) -> None:
+        self.drafter, self.hello, self._compile_guide = drafter, hello, compile_guide
+        self.observer = Observer()
+        self._sessions: dict[Session, int] = {}  # with the crowding that each was last told of
+
+    def new_session(
+        self, target: Welcome, send: Send, random: np.random.Generator, scope: str = ""
+    ) -> Session:
+        """Any thread may ask. It is worked for once it is attached."""
+        return Session(
+            self.drafter,
+            target,
+            send,
+            random,
+            scope=scope,
+            has_room=lambda: self.open_sequences() < self.hello.max_sequences,
+            compile_guide=self._compile_guide,
+            observer=self.observer,
+        )
+
+    def attach(self, session: Session) -> None:
+        self._sessions[session] = 0
+
+    def detach(self, session: Session) -> None:
+        del self._sessions[session]
+        session.close()
+
+    def open_sequences(self) -> int:
+        """Any thread may ask."""
+        return sum(len(each.sequences) for each in list(self._sessions))
+
+    def turn(self) -> float | None:
+        """Returns how long to wait for news, as a ModelThread takes it."""
+        if self.work():
+            return 0
+        return GRAMMAR_POLL if any(each.compiling for each in self._sessions) else None
+
+    def work(self) -> bool:
+        """Does one piece of work, if there is any. Trees come first, as they are awaited."""
+        self._tell_crowding()
+        worked = self._work()
+        for session in self._sessions:
+            session.report_traces()
+        return worked
+
+    def _tell_crowding(self) -> None:
+        total = self.open_sequences()
+        for session, told in self._sessions.items():
+            if (others := total - len(session.sequences)) != told:
+                self._sessions[session] = others
+                session.send([Crowding(others)])
+
+    def _work(self) -> bool:
+        places = {
+            sequence: _Place(session, sequence_id)
+            for session in self._sessions
+            for sequence_id, sequence in session.workable().items()
+        }
+        due = [each for each in places if each.due]
+        behind = (each for each in places if not each.ready and self.drafter.can_catch_up(each))
+        chosen = due or sorted(behind, key=lambda each: len(each.tokens))  # the shortest first
+        if not chosen:
+            return any(session.work_ahead() for session in self._sessions)
+        start = time.perf_counter()
+        batch = {each: places[each] for each in chosen if self.drafter.reserve(each)}
+        for session, sequence_id in (places[each] for each in chosen if each not in batch):
+            session.decline(sequence_id)
+
+        news: _News = defaultdict(list)
+        work = self._draft(batch, start, news) if due else self._catch_up(batch, start, news)
+        for session, events in news.items():
+            session.send(events)
+        self.observer.worked(work)
+        return True
+
+    def _draft(self, batch: _Batch, start: float, news: _News) -> Work:
+        trees = self.drafter.draft(list(batch))
+        work = Work("draft", start, time.perf_counter(), len(batch))
+        for (session, sequence_id), tree in zip(batch.values(), trees, strict=True):
+            news[session].append(session.drafted(sequence_id, tree, work))
+        return work
+
+    def _catch_up(self, batch: _Batch, start: float, news: _News) -> Work:
+        done = self.drafter.catch_up(list(batch))
+        work = Work("prefill", start, time.perf_counter(), len(batch))
+        for sequence, (session, sequence_id) in batch.items():
+            if ready := session.prefilled(sequence_id, work, caught_up=sequence in done):
+                news[session].append(ready)
+        return work

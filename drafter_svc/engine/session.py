@@ -1,0 +1,202 @@
+"""One verifier's sequences on a drafter: following their verdicts, and working ahead of them."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from drafter_svc.methods.base import Drafter, Sequence
+from drafter_svc.tree.ahead import Ahead
+from drafter_svc.tree.calibration import Calibration
+from drafter_svc.work import Observer, Work
+from draftwire.protocol.speculation import (
+    Close,
+    Decline,
+    Draft,
+    DrafterEvent,
+    Features,
+    Open,
+    Ready,
+    Verdict,
+    VerifierEvent,
+    Welcome,
+)
+from draftwire.sampling.guide import Guide
+from draftwire.sampling.processors import Shaper
+from draftwire.sampling.tree import ROOT, Tree
+
+if TYPE_CHECKING:
+    from draftwire.sampling.grammar.state import GrammarState
+
+log = logging.getLogger(__name__)
+
+Compile = Callable[[Guide], "Future[GrammarState]"]
+Send = Callable[[list[DrafterEvent]], object]
+
+LEARNED_GUESSES = 4
+
+
+class Session:
+    """Does no I/O, and belongs to the model thread.
+
+    Sessions share cached prefixes only if they have the same `scope`.
+    """
+
+    def __init__(
+        self,
+        drafter: Drafter,
+        target: Welcome,
+        send: Send,
+        random: np.random.Generator,
+        *,
+        scope: str,
+        has_room: Callable[[], bool],
+        compile_guide: Compile | None,
+        observer: Observer,
+    ) -> None:
+        self._drafter, self._target, self.send, self._random = drafter, target, send, random
+        self._scope, self._has_room = scope, has_room
+        self._compile, self._observer = compile_guide, observer
+        self._to_trace: list[tuple[Work, str]] = []  # once the trees that are due have gone
+        self.sequences: dict[int, Sequence] = {}
+        self.compiling: dict[int, Future[GrammarState]] = {}  # no work is done on these yet
+        self._calibration = Calibration()
+        self._ahead: dict[int, Ahead | None] = {}  # None if the method could not
+
+    def receive(self, events: Iterable[VerifierEvent]) -> None:
+        for event in events:
+            # An event may cross our decline of its sequence.
+            known = self.sequences.get(event.sequence_id)
+            match event:
+                case Open() if self._has_room():
+                    self._open(event)
+                case Open(sequence_id):
+                    self.send([Decline(sequence_id)])
+                case Features(_, start, data) if known:
+                    self._drafter.take_features(known, start, data)
+                case Verdict() if known:
+                    self._follow(known, event)
+                case Close(sequence_id, traceparent) if known:
+                    self._trace(known, traceparent)
+                    self._drafter.close(self.sequences.pop(sequence_id))
+                    self.compiling.pop(sequence_id, None)
+                    self._ahead.pop(sequence_id, None)
+
+    def close(self) -> None:
+        self.receive([Close(sequence_id) for sequence_id in self.sequences])
+        self.report_traces()
+
+    def decline(self, sequence_id: int) -> None:
+        self.receive([Close(sequence_id)])
+        self.send([Decline(sequence_id)])
+
+    def workable(self) -> dict[int, Sequence]:
+        """The sequences that wait for no grammar."""
+        self._take_grammars()
+        return {id_: each for id_, each in self.sequences.items() if id_ not in self.compiling}
+
+    def drafted(self, sequence_id: int, tree: Tree, work: Work) -> Draft:
+        sequence = self.sequences[sequence_id]
+        sequence.due, sequence.tree, sequence.ready, sequence.work = False, tree, True, work
+        return Draft(sequence_id, sequence.step, tree, seconds=work.end - work.start)
+
+    def prefilled(self, sequence_id: int, work: Work, *, caught_up: bool) -> Ready | None:
+        sequence = self.sequences[sequence_id]
+        sequence.catching_up += (work.end - work.start) / work.sequences
+        sequence.work = replace(sequence.work or work, end=work.end)
+        if not caught_up:
+            return None
+        sequence.ready = True
+        self._trace(sequence, "")
+        return Ready(sequence_id, sequence.catching_up)
+
+    def work_ahead(self) -> bool:
+        """Does one piece of that work, if there is any."""
+        return any(self._advance(*each) for each in self.workable().items())
+
+    def report_traces(self) -> None:
+        while self._to_trace:
+            self._observer.trace(*self._to_trace.pop())
+
+    def _trace(self, sequence: Sequence, step_traceparent: str) -> None:
+        """Hands its last work over, if the verifier keeps the span that this served."""
+        work, sequence.work = sequence.work, None
+        parent = sequence.traceparent if work and work.phase == "prefill" else step_traceparent
+        if work and parent:
+            self._to_trace.append((work, parent))
+
+    def _advance(self, id_: int, sequence: Sequence) -> bool:
+        if sequence.early_trees and id_ not in self._ahead:
+            growth = self._drafter.ahead(sequence)
+            self._ahead[id_] = Ahead(sequence, growth) if growth else None
+        ahead = self._ahead.get(id_)
+        if not ahead or ahead.done:
+            return False
+        ahead.advance()
+        if ahead.trees:
+            trees = ahead.trees.items()
+            self.send([Draft(id_, sequence.step + 1, tree, assumed) for assumed, tree in trees])
+            self._observer.worked(Work("ahead", ahead.start, ahead.end))
+        return True
+
+    def _follow(self, sequence: Sequence, verdict: Verdict) -> None:
+        committed = (*(sequence.tree.tokens[node] for node in verdict.path), *verdict.tokens)
+        ahead, early = self._ahead.pop(verdict.sequence_id, None), None
+        if ahead and verdict.node_budget >= sequence.budget:
+            start, was_sent, early = time.perf_counter(), ahead.done, ahead.tree_for(committed)
+            if early is not None and not was_sent:
+                seconds = time.perf_counter() - start
+                self.send([Draft(verdict.sequence_id, verdict.step, early, seconds=seconds)])
+        if sequence.ready:
+            self._trace(sequence, verdict.traceparent)
+        if ahead and early is not None:
+            sequence.work = Work("ahead", ahead.start, ahead.end)
+        self._learn(sequence, verdict.path, committed)
+        self._drafter.rollback(sequence, verdict.path)
+
+        count = len(committed)
+        below = sequence.guessed.items() if early is not None else ()
+        sequence.guessed = {path[count:]: each for path, each in below if path[:count] == committed}
+        sequence.tokens += committed
+        sequence.step, sequence.tree = verdict.step, early or Tree()
+        sequence.budget, sequence.prices = verdict.node_budget, verdict.prices
+        sequence.early_trees = verdict.early_trees
+        sequence.due = bool(verdict.node_budget) and early is None
+
+    def _learn(self, sequence: Sequence, path: tuple[int, ...], committed: tuple[int, ...]) -> None:
+        children = sequence.tree.children()
+        for depth, node in enumerate((ROOT, *path)):
+            if guesses := sequence.guessed.get(committed[:depth]):
+                # A chosen token is right or wrong even if it was not sent. A drawn one is neither.
+                count = len(children[node]) if guesses.drawn_from else LEARNED_GUESSES
+                self._calibration.learn(guesses, sequence.rules.sampling, count, committed[depth])
+
+    def _open(self, event: Open) -> None:
+        [random] = self._random.spawn(1)
+        self.sequences[event.sequence_id] = sequence = Sequence(
+            list(event.tokens),
+            event.prompt_length,
+            event.rules,
+            repr((self._scope, event.cache_salt)),
+            random,
+            self._target,
+            self._calibration,
+            traceparent=event.traceparent,
+        )
+        sequence.shaper = Shaper(sequence.rules, sequence.tokens, sequence.prompt_length)
+        if sequence.rules.guide and self._compile:
+            self.compiling[event.sequence_id] = self._compile(sequence.rules.guide)
+        self._drafter.open(sequence)
+
+    def _take_grammars(self) -> None:
+        for id_ in [id_ for id_, grammar in self.compiling.items() if grammar.done()]:
+            if self.compiling[id_].exception():
+                log.warning("declined a sequence whose guide does not compile here")
+                self.decline(id_)
+            else:
+                each, grammar = self.sequences[id_], self.compiling.pop(id_).result()
+                each.shaper = Shaper(each.rules, each.tokens, each.prompt_length, grammar)

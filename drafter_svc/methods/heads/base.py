@@ -1,0 +1,209 @@
+"""A drafter whose KV rows are made from the target's features, one for each position."""
+
+from abc import abstractmethod
+from collections.abc import Sequence as Many
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from drafter_svc.methods.base import Drafter, Sequence
+from drafter_svc.methods.heads.attention import Rows
+from drafter_svc.methods.heads.layers import Layer, Parts
+from drafter_svc.methods.heads.tensors import Target
+from drafter_svc.settings import DrafterSettings
+from drafter_svc.tree.expansion import Parent
+from drafter_svc.tree.logits import by_model, by_sequence
+from draftwire.cache.pages import PagePool, PageTable
+from draftwire.cache.span import PAGE_SIZE, Span
+from draftwire.models.blueprint import KvShape
+from draftwire.models.memory import plan_memory
+from draftwire.protocol.speculation import FeatureNeeds
+from draftwire.sampling.processors import Path
+from draftwire.sampling.tree import ROOT, Tree
+
+
+@dataclass
+class Track:
+    """Row r holds the features of position `start + r`, and is known by the token after that."""
+
+    table: PageTable
+    start: int = 0
+    backlog: bytearray = field(default_factory=bytearray)  # the features of the rows to come
+
+
+class HeadDrafter(Drafter):
+    """Rows from its own guesses are always dropped: accepted ones come back as real features."""
+
+    features: FeatureNeeds
+
+    def __init__(
+        self,
+        settings: DrafterSettings,
+        target: Target,
+        parts: Parts,
+        *,
+        layers: list[Layer],
+        taps: tuple[int, ...],
+        embedding: Tensor,
+    ) -> None:
+        """Is called once the head's tensors have been taken."""
+        parts.tensors.require_all_read()
+        self.tokenizer = target.checkpoint.tokenizer
+        self.tokenizer_fingerprint = target.checkpoint.tokenizer_fingerprint
+        self.features, self.layers, self.limits = target.needs(taps), layers, settings.limits
+        self.device = device = parts.device
+        self.hardware, self._rotary = device.hardware, parts.rotary
+        self.prefill_chunk = settings.model.prefill_chunk or device.prefill_chunk
+        self._embedding, self._tracks = embedding, dict[Sequence, Track]()
+        _, dtype = device.dtypes(settings.model.dtype, embedding.dtype)
+        pages, self.max_context = plan_memory(
+            settings.model,
+            model_context=target.context,  # a head's own is often just the length it trained on
+            needed=0,
+            page_bytes=KvShape(len(layers), *layers[0].kv_shape).page_bytes(dtype),
+            available=device.free_memory(),
+            default_limit=device.draft_kv_bytes,
+        )
+        self.pool = PagePool(pages, caching=settings.model.prefix_cache)
+        for layer in layers:
+            shape = (2, pages * PAGE_SIZE, *layer.kv_shape)
+            layer.cache = torch.empty(shape, dtype=dtype, device=device.where)
+
+    @abstractmethod
+    def absorb(self, features: Tensor, rows: Rows) -> Tensor:
+        """Makes the KV of committed rows from their features. Returns a state for each."""
+
+    @abstractmethod
+    def tentative_slots(self, sequence: Sequence) -> int: ...
+
+    @abstractmethod
+    def trees(self, states: dict[Sequence, Tensor]) -> list[Tree]:
+        """Drafts for sequences that have all their rows, given the state of each one's last."""
+
+    def held_pages(self) -> int:
+        return self.pool.held
+
+    def open(self, sequence: Sequence) -> None:
+        self._restart(sequence, 0)
+
+    def take_features(self, sequence: Sequence, start: int, data: bytes) -> None:
+        track = self._tracks[sequence]
+        if start != track.start + track.table.length + self._waiting(track):
+            track.table.release()
+            track = self._restart(sequence, start)
+        track.backlog += data
+
+    def can_catch_up(self, sequence: Sequence) -> bool:
+        return self._is_near(sequence) or self._waiting(self._tracks[sequence]) > 1
+
+    def reserve(self, sequence: Sequence) -> bool:
+        track = self._tracks[sequence]
+        reused = track.table.reuse(self._row_tokens(sequence))
+        del track.backlog[: reused * self.features.row_bytes]
+        rows = len(sequence.tokens) - 1 - track.start
+        return track.table.reserve(rows + self.tentative_slots(sequence))
+
+    @torch.inference_mode()
+    def catch_up(self, sequences: list[Sequence]) -> list[Sequence]:
+        counts, room = {}, self.prefill_chunk
+        for sequence in sequences:
+            # The last row is left for the first tree, which needs its state.
+            spare = len(self._row_tokens(sequence)) - self._tracks[sequence].table.length - 1
+            if (count := min(room, spare)) > 0:
+                counts[sequence], room = count, room - count
+        if counts:
+            self._absorb(counts)
+        return [each for each in sequences if self._is_near(each)]
+
+    @torch.inference_mode()
+    def draft(self, sequences: list[Sequence]) -> list[Tree]:
+        counts = {each: self._waiting(self._tracks[each]) for each in sequences}
+        counts = {each: count for each, count in counts.items() if 0 < count == self._lag(each)}
+        trees = dict(zip(counts, self.trees(self._absorb(counts)), strict=True)) if counts else {}
+        return [trees.get(each, Tree()) for each in sequences]
+
+    def rollback(self, sequence: Sequence, path: tuple[int, ...]) -> None:
+        self._tracks[sequence].table.keep(())
+
+    def close(self, sequence: Sequence) -> None:
+        self._tracks.pop(sequence).table.release()
+
+    def table(self, sequence: Sequence) -> PageTable:
+        return self._tracks[sequence].table
+
+    def rows(self, spans: Many[Span]) -> Rows:
+        return Rows(spans, self._rotary, self.device.where)
+
+    def embed(self, rows: Rows) -> Tensor:
+        """The table stays in its file's mapping, on the host."""
+        return self._embedding[rows.tokens].to(self.device.where, torch.float32)
+
+    def _restart(self, sequence: Sequence, start: int) -> Track:
+        # The rows also depend on the tokens before their own, so those are part of the salt.
+        salt = repr((sequence.cache_salt, start, sequence.tokens[: start + 1]))
+        self._tracks[sequence] = track = Track(PageTable(self.pool, salt), start)
+        return track
+
+    def _waiting(self, track: Track) -> int:
+        return len(track.backlog) // self.features.row_bytes
+
+    def _lag(self, sequence: Sequence) -> int:
+        """How many rows are missing, up to the one that is known by the root."""
+        track = self._tracks[sequence]
+        return len(sequence.tokens) - 1 - track.start - track.table.length
+
+    def _is_near(self, sequence: Sequence) -> bool:
+        return self._lag(sequence) <= self.prefill_chunk
+
+    def _row_tokens(self, sequence: Sequence) -> list[int]:
+        """Of the rows that are made, and of those whose features are here."""
+        track = self._tracks[sequence]
+        first = track.start + 1
+        return sequence.tokens[first : first + track.table.length + self._waiting(track)]
+
+    def _absorb(self, counts: dict[Sequence, int]) -> dict[Sequence, Tensor]:
+        spans, data = [], bytearray()
+        for sequence, count in counts.items():
+            track, size = self._tracks[sequence], count * self.features.row_bytes
+            first = track.start + 1 + track.table.length
+            spans.append(track.table.extend(sequence.tokens[first : first + count], logit_rows=1))
+            data += track.backlog[:size]
+            del track.backlog[:size]
+        features = torch.frombuffer(data, dtype=torch.bfloat16).view(sum(counts.values()), -1)
+        states = self.absorb(features.to(self.device.where).float(), self.rows(spans))
+        parts = states.split_with_sizes([*counts.values()])
+        return {sequence: part[-1] for sequence, part in zip(counts, parts, strict=True)}
+
+
+class RecurrentDrafter(HeadDrafter):
+    """Grows a tree by feeding each node's token, and its parent's state, back through the head."""
+
+    @abstractmethod
+    def advance(self, states: Tensor, rows: Rows) -> Tensor:
+        """From each row's parent's state to its own."""
+
+    @abstractmethod
+    def logits(self, states: Tensor) -> Tensor: ...
+
+    def tentative_slots(self, sequence: Sequence) -> int:
+        return self.limits.most_expanded(sequence.most_nodes)
+
+    def trees(self, states: dict[Sequence, Tensor]) -> list[Tree]:
+        known: dict[Parent, Tensor] = {(each, ()): state for each, state in states.items()}
+        numbers: dict[Sequence, dict[Path, int]] = {each: {} for each in states}
+
+        def span(sequence: Sequence, paths: list[Path]) -> Span:
+            own = numbers[sequence]
+            nodes = [(own.get(path[:-1], ROOT), path[-1]) for path in paths]
+            own |= {path: number for number, path in enumerate(paths, len(own))}
+            return self.table(sequence).extend((), nodes, logit_rows=len(paths))
+
+        def logits_of(parents: list[Parent]) -> Tensor:
+            if parents[0] not in known:
+                rows = self.rows([span(*each) for each in by_sequence(parents)])
+                above = torch.stack([known[each, path[:-1]] for each, path in parents])
+                known.update(zip(parents, self.advance(above, rows), strict=True))
+            return self.logits(torch.stack([known[each] for each in parents]))
+
+        return by_model(self.device.sampler, self.limits, logits_of).trees([*states])

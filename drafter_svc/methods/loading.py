@@ -1,0 +1,86 @@
+"""Picks the method that a drafter's options and checkpoint call for, and loads it.
+
+Imports here are late: torch takes seconds, and lookup does without it.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from drafter_svc.methods.base import Drafter
+from drafter_svc.methods.lookup import LookupDrafter, WithLookup
+from drafter_svc.settings import DrafterSettings, Method
+from draftwire.errors import StartupError
+
+if TYPE_CHECKING:
+    from draftwire.weights.repository import Repository
+
+Progress = Callable[[str], None]
+
+
+def load_drafter(settings: DrafterSettings, progress: Progress = lambda _: None) -> Drafter:
+    method = method_of(settings, progress)
+    if settings.feature_layers and method not in (Method.EAGLE3, Method.DFLASH):
+        raise StartupError(f"--feature-layer is for eagle3 and dflash, not for --method {method}")
+    lookup = LookupDrafter(settings.lookup, settings.limits)
+    if settings.is_lookup:
+        return lookup
+    neural = _load_neural(settings, method, progress)
+    return WithLookup(neural, lookup) if settings.with_lookup else neural
+
+
+def method_of(settings: DrafterSettings, progress: Progress = lambda _: None) -> Method:
+    """The method that was asked for, or else the one that the checkpoint was made for."""
+    asked = settings.method
+    if asked and settings.is_lookup:
+        return asked
+    from draftwire.weights.repository import Repository
+
+    repository = Repository(settings.model.name, settings.model.revision)
+    with repository.reading():
+        found = _detect(repository, repository.config_json(), progress)
+        if (asked, found) == (Method.MTP, Method.MODEL):
+            raise ValueError("it has no prediction layer for --method mtp")
+        is_whole_model = found in (Method.PARD, Method.MTP)
+        if asked not in (None, found) and not (asked == Method.MODEL and is_whole_model):
+            raise ValueError(f"it is a draft for --method {found}, not {asked}")
+    return asked or found
+
+
+def _load_neural(settings: DrafterSettings, method: Method, progress: Progress) -> Drafter:
+    from drafter_svc.methods import dflash, eagle3, model, mtp, pard
+    from drafter_svc.methods.heads.tensors import Target, head_tensors
+    from draftwire.models.runner import ModelRunner
+    from draftwire.weights.repository import Repository
+
+    repository = Repository(settings.model.name, settings.model.revision)
+    with repository.reading():
+        if method in (Method.MODEL, Method.PARD):
+            plain = model.ModelDrafter if method == Method.MODEL else pard.PardDrafter
+            return plain(ModelRunner(settings.model, progress, draft=True), settings.limits)
+        if method == Method.MTP:
+            return mtp.MtpDrafter(settings, Target(settings.model, progress))
+        if not settings.target:
+            raise ValueError(f"a draft for --method {method} needs --model, its target")
+        head = eagle3.Eagle3Drafter if method == Method.EAGLE3 else dflash.DflashDrafter
+        target = Target(settings.target, progress)
+        return head(settings, repository.config_json(), head_tensors(repository, progress), target)
+
+
+def _detect(repository: "Repository", config: dict[str, Any], progress: Progress) -> Method:
+    from drafter_svc.methods.heads.tensors import head_tensors
+
+    if kind := config.get("speculators_model_type"):
+        if kind not in (Method.EAGLE3, Method.DFLASH):
+            raise ValueError(f"its speculators_model_type is {kind}, not eagle3 or dflash")
+        return Method(kind)
+    if "dflash_config" in config or "DFlashDraftModel" in (config.get("architectures") or ()):
+        return Method.DFLASH
+    if "pard_token" in config:
+        return Method.PARD
+    if config.get("num_nextn_predict_layers") or config.get("num_mtp_layers"):
+        return Method.MTP
+    # An EAGLE-3 head in its first layout has the configuration of a plain Llama.
+    may_be_head = "draft_vocab_size" in config or config.get("num_hidden_layers") == 1
+    if may_be_head and "layers.0.hidden_norm.weight" in head_tensors(repository, progress):
+        return Method.EAGLE3
+    return Method.MODEL

@@ -1,0 +1,1 @@
+"""Tree expansion, which all drafting methods share."""

@@ -1,0 +1,55 @@
+"""What a drafter learns as it goes: how often its guesses come true, and what a pass takes."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from drafter_svc.tree.builder import Guesses
+from draftwire.sampling.settings import Sampling
+
+PRIOR = 3.0  # as if this many hits had been foretold exactly
+MEMORY = 0.995  # for each guess of the same kind
+UNTESTED_MEMORY = 0.95  # or a kind too poor to be sent would never be tested again
+MOST_CERTAIN = 0.99
+RANKS = 3  # later siblings are of the last one's kind
+
+Kind = tuple[object, ...]
+
+
+class Calibration:
+    """Scales a guess's chance by the hits that its kind has had, over those foretold for it.
+
+    It knows only earlier verdicts, so it cannot tie a node's score to the node's own token.
+    """
+
+    def __init__(self) -> None:
+        self._hits = defaultdict[Kind, float](float)
+        self._foretold = defaultdict[Kind, float](float)
+        self.pass_seconds = 0.0  # for each sequence in it
+
+    def chances(self, guesses: Guesses, sampling: Sampling, count: int) -> list[float]:
+        return [
+            min(MOST_CERTAIN, chance * (self._hits[kind] + PRIOR) / (self._foretold[kind] + PRIOR))
+            for kind, chance in _kinds(guesses, sampling, count)
+        ]
+
+    def learn(self, guesses: Guesses, sampling: Sampling, count: int, token: int) -> None:
+        """The first `count` guesses were put to the test, and `token` came."""
+        kinds = _kinds(guesses, sampling, max(count, RANKS))
+        for rank, (guess, (kind, chance)) in enumerate(zip(guesses.tokens, kinds, strict=False)):
+            if rank < count:
+                self._hits[kind] = MEMORY * self._hits[kind] + (guess == token)
+                self._foretold[kind] = MEMORY * self._foretold[kind] + chance
+            else:
+                self._hits[kind] *= UNTESTED_MEMORY
+                self._foretold[kind] *= UNTESTED_MEMORY
+
+    def time_pass(self, seconds: float) -> None:
+        """A pass that also caught up on many tokens counts as twice the usual at most."""
+        usual = self.pass_seconds or seconds
+        self.pass_seconds = usual + 0.1 * (min(seconds, 2 * usual) - usual)
+
+
+def _kinds(guesses: Guesses, sampling: Sampling, count: int) -> Iterator[tuple[Kind, float]]:
+    for rank, chance in enumerate(guesses.chances[:count]):
+        rule = sampling.greedy, sampling.repeatable
+        yield (guesses.by_lookup, rule, min(rank, RANKS - 1), int(10 * chance)), chance

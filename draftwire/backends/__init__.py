@@ -1,0 +1,1 @@
+"""The operations that a model runs on, once for each device."""

@@ -1,0 +1,72 @@
+"""All the Python that only a GPU can run, apart from a kernel's launch."""
+
+import gc
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from draftwire.backends.base import OLDEST_GPU
+from draftwire.errors import StartupError
+
+
+class Gpu:
+    """Becomes the current device of the thread that makes it, which must be the one to use it."""
+
+    def __init__(self, name: str) -> None:
+        index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+        if not torch.version.cuda:
+            raise StartupError(f"--device {name} needs a CUDA build of torch, and this is not one")
+        if index >= count:
+            raise StartupError(f"--device {name} does not exist: torch finds {count} GPUs")
+        found = torch.cuda.get_device_properties(index)
+        if (found.major, found.minor) < OLDEST_GPU:
+            raise StartupError(
+                f"--device {name} is sm_{found.major}{found.minor}, and sm_80 or later is needed"
+            )
+        self.name: str = found.name
+        self.uuid = str(found.uuid)
+        self.processors: int = found.multi_processor_count
+        self.total_memory: int = found.total_memory
+        self.device = torch.device("cuda", index)
+        torch.cuda.set_device(self.device)
+        self._graph_memory = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # their memory cannot be shared once all die
+        self._capture_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]  # torch's stubs
+
+    def free_memory(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def event(self) -> torch.cuda.Event:
+        """One that the GPU reaches after all the work asked for so far."""
+        event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        event.record()
+        return event
+
+    def upload(self, words: NDArray[np.int32], into: Tensor) -> Tensor:
+        """Does not wait. torch keeps the pinned copy until the GPU has read it."""
+        return into.copy_(torch.from_numpy(words).pin_memory(), non_blocking=True)
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], object]:
+        """Records `work` as a CUDA graph, and returns its replay.
+
+        Graphs share their memory, so `work` must leave its results in tensors made before.
+        """
+        self.synchronize()
+        with torch.cuda.stream(self._capture_stream):
+            work()  # compiles the kernels and sets cuBLAS up, which a capture forbids
+        self.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        gc.disable()  # freeing a dead graph would spoil the capture
+        try:
+            with torch.cuda.graph(graph, self._graph_memory, self._capture_stream, "thread_local"):
+                work()
+        finally:
+            gc.enable()
+        self._graphs.append(graph)
+        return graph.replay

@@ -1,0 +1,58 @@
+"""How a client carries a call over to another replica."""
+
+import time
+from dataclasses import replace
+
+import grpc
+
+from draftwire.errors import RequestError
+from draftwire.protocol.generation import Chunk, Request
+
+PAUSES = (0, 0.1, 0.2, 0.4, 0.8)  # seconds before each further try, since the last chunk
+UNHEALTHY = "backend unhealthy"  # gRPC's words for replicas whose health is NOT_SERVING
+# A server that is stopping cancels the calls that it has not yet taken.
+RETRIED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+
+
+def failure_of(error: grpc.RpcError) -> RequestError:
+    details = error.details() or error.code().name
+    if UNHEALTHY in details:
+        details = "the verifier is still loading its model, or is shutting down"
+    return RequestError(details, error.code())
+
+
+class Failover:
+    """Follows one stream. All its tries share one deadline."""
+
+    def __init__(self, request: Request, timeout: float | None) -> None:
+        self._request = request
+        self._deadline = None if timeout is None else time.monotonic() + timeout
+        self._received = {index: list(each) for index, each in enumerate(request.resume)}
+        self._failures: list[RequestError] = []
+        self.unfinished = request.samples
+
+    def rest(self) -> Request:
+        """The request for what has not come yet."""
+        samples = range(self._request.samples if self._received else 0)
+        return replace(self._request, resume=[self._received.get(each, ()) for each in samples])
+
+    def time_left(self) -> float | None:
+        return None if self._deadline is None else self._deadline - time.monotonic()
+
+    def take(self, chunk: Chunk) -> Chunk:
+        self._received.setdefault(chunk.sample_index, []).extend(chunk.token_ids)
+        self.unfinished -= bool(chunk.finish_reason)
+        self._failures.clear()
+        return chunk
+
+    def pause_after(self, error: grpc.RpcError) -> float:
+        """Seconds until the next try. If there is to be none, it raises what first went wrong."""
+        if not self.unfinished:  # only the status was lost
+            return 0
+        if error.code() not in RETRIED:
+            raise failure_of(error) from None
+        self._failures.append(failure_of(error))
+        tries, left = len(self._failures), self.time_left()
+        if tries > len(PAUSES) or (left is not None and left <= PAUSES[tries - 1]):
+            raise self._failures[0] from None
+        return PAUSES[tries - 1]

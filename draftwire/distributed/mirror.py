@@ -1,0 +1,65 @@
+"""Rank 0 schedules, and the other ranks repeat each call that it makes of its model."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from draftwire.backends.base import Capacity, Device, Model
+from draftwire.cache.pages import Move
+from draftwire.cache.span import Span
+from draftwire.distributed.group import Group
+
+
+class Leader(Model):
+    def __init__(self, model: Model, group: Group) -> None:
+        self._model, self._group = model, group
+        self._moves: list[Sequence[Sequence[Move]]] = []  # they ride with the next call
+
+    def tap(self, taps: tuple[int, ...]) -> None:
+        """Every rank has the same states. But a GPU records its graphs anew, which takes all."""
+        self._tell("tap", taps)
+        self._model.tap(taps)
+        self.taps = taps
+
+    def allocate(self, capacity: Capacity) -> None:
+        self._tell("allocate", vars(capacity))
+        self._model.allocate(capacity)
+
+    def forward(self, spans: Sequence[Span]) -> Tensor:
+        self._tell(
+            "forward", [(e.pages, e.tokens, e.start, e.branches, e.logit_rows) for e in spans]
+        )
+        logits = self._model.forward(spans)
+        if self.taps:
+            self.features = self._model.features
+        return logits
+
+    def move(self, paths: Sequence[Sequence[Move]]) -> None:
+        self._moves.append(paths)
+        self._model.move(paths)
+
+    def _tell(self, method: str, argument: object) -> None:
+        self._group.tell([self._moves, method, argument])
+        self._moves = []
+
+
+def follow(model: Model, device: Device, group: Group) -> NoReturn:
+    while True:
+        moves, method, argument = group.tell()
+        for paths in moves:
+            model.move(_tuples(paths))
+        match method:
+            case "tap":
+                model.tap(tuple(argument))
+            case "allocate":
+                model.allocate(Capacity(**argument))
+            case "forward":
+                with torch.inference_mode():
+                    model.forward([Span(*_tuples(each)) for each in argument])
+                device.synchronize()  # or a fault of this GPU would only show as a hang of rank 0
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value

@@ -1,1 +1,0 @@
-"""Loads a checkpoint onto our kernels, and runs it over paged KV."""

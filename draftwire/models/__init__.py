@@ -1,0 +1,1 @@
+"""Runs transformers' own modules on our operations, over the paged KV cache."""

@@ -1,1 +1,0 @@
-"""What the kernels of every device take and give, and their torch references."""

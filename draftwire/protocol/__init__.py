@@ -1,0 +1,1 @@
+"""The messages of both gRPC services, as dataclasses."""

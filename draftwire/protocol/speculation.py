@@ -1,0 +1,118 @@
+"""What a drafter and a verifier tell each other; speculation.proto is the reference."""
+
+from dataclasses import dataclass
+
+from draftwire.sampling.rules import Rules
+from draftwire.sampling.tree import Tree
+
+PROTOCOL_VERSION = 1
+MAX_FEATURE_LAYERS = 64
+
+
+@dataclass(frozen=True)
+class FeatureNeeds:
+    """Layer k is the residual stream after k layers, and one more is the final norm's."""
+
+    layers: tuple[int, ...]
+    target_layers: int
+    width: int
+
+    @property
+    def row_bytes(self) -> int:
+        return 2 * len(self.layers) * self.width
+
+
+@dataclass(frozen=True)
+class Hello:
+    tokenizer_fingerprint: str
+    max_context: int
+    max_sequences: int
+    max_nodes: int
+    protocol_version: int = PROTOCOL_VERSION
+    features: FeatureNeeds | None = None
+    fixed_budget: bool = False
+    hardware: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Welcome:
+    model: str
+    vocab_size: int
+    max_nodes: int
+    max_proposal_tokens: int
+
+
+@dataclass(frozen=True)
+class Open:
+    sequence_id: int
+    tokens: tuple[int, ...]
+    prompt_length: int
+    rules: Rules
+    cache_salt: str
+    traceparent: str = ""
+
+
+@dataclass(frozen=True)
+class Features:
+    sequence_id: int
+    start: int
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Prices:
+    """In tokens: of a tree's best node, its second best and so on, and of a second of drafting."""
+
+    nodes: tuple[float, ...]
+    second: float
+
+
+@dataclass(frozen=True)
+class Verdict:
+    sequence_id: int
+    step: int
+    path: tuple[int, ...]
+    tokens: tuple[int, ...]
+    node_budget: int
+    prices: Prices | None = None
+    early_trees: int = 0
+    traceparent: str = ""
+
+
+@dataclass(frozen=True)
+class Close:
+    sequence_id: int
+    traceparent: str = ""
+
+
+@dataclass(frozen=True)
+class Ready:
+    sequence_id: int
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A tree, addressed to the verdict that asked for it, or is assumed to."""
+
+    sequence_id: int
+    step: int
+    tree: Tree
+    assumed: tuple[int, ...] = ()
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Decline:
+    sequence_id: int
+
+
+@dataclass(frozen=True)
+class Crowding:
+    """How many sequences the drafter has open for other verifiers."""
+
+    sequences: int
+
+
+VerifierEvent = Open | Features | Verdict | Close
+DrafterEvent = Ready | Draft | Decline | Crowding

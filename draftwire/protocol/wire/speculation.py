@@ -1,0 +1,207 @@
+"""The messages of SpeculationService."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import asdict
+
+from draftwire.errors import ProtocolError
+from draftwire.protocol.speculation import (
+    Close,
+    Crowding,
+    Decline,
+    Draft,
+    DrafterEvent,
+    FeatureNeeds,
+    Features,
+    Hello,
+    Open,
+    Prices,
+    Ready,
+    Verdict,
+    VerifierEvent,
+    Welcome,
+)
+from draftwire.protocol.wire.generation import (
+    decode_guide,
+    decode_sampling,
+    encode_guide,
+    encode_sampling,
+)
+from draftwire.sampling.rules import Rules
+from draftwire.sampling.tree import Proposal, Tree
+from draftwire.v1 import speculation_pb2 as pb
+
+
+def encode_hello(hello: Hello) -> pb.SpeculateRequest:
+    return pb.SpeculateRequest(hello=pb.Hello(**asdict(hello)))
+
+
+def decode_hello(message: pb.SpeculateRequest) -> Hello:
+    if not message.HasField("hello"):
+        raise ProtocolError("the first message must be a hello")
+    hello, asked = message.hello, message.hello.features
+    needs = FeatureNeeds(tuple(asked.layers), asked.target_layers, asked.width)
+    return Hello(
+        hello.tokenizer_fingerprint,
+        hello.max_context,
+        hello.max_sequences,
+        hello.max_nodes,
+        hello.protocol_version,
+        needs if hello.HasField("features") else None,
+        hello.fixed_budget,
+        tuple(hello.hardware),
+    )
+
+
+def encode_welcome(welcome: Welcome) -> pb.SpeculateResponse:
+    return pb.SpeculateResponse(welcome=pb.Welcome(**vars(welcome)))
+
+
+def decode_welcome(message: pb.SpeculateResponse) -> Welcome:
+    welcome = message.welcome
+    return Welcome(
+        welcome.model, welcome.vocab_size, welcome.max_nodes, welcome.max_proposal_tokens
+    )
+
+
+def encode_verifier_events(events: Iterable[VerifierEvent]) -> pb.SpeculateResponse:
+    batch = pb.SpeculateResponse()
+    for event in events:
+        traceparent = "" if isinstance(event, Features) else event.traceparent
+        message = batch.events.add(sequence_id=event.sequence_id, traceparent=traceparent)
+        match event:
+            case Open():
+                message.open.CopyFrom(_encode_open(event))
+            case Verdict():
+                message.verdict.CopyFrom(_encode_verdict(event))
+            case Features(_, start, data):
+                message.features.start, message.features.data = start, data
+            case Close():
+                message.close.SetInParent()
+    return batch
+
+
+def decode_verifier_events(batch: pb.SpeculateResponse) -> list[VerifierEvent]:
+    return [_decode_verifier_event(message) for message in batch.events]
+
+
+def _decode_verifier_event(message: pb.VerifierEvent) -> VerifierEvent:
+    match message.WhichOneof("event"):
+        case "open":
+            return _decode_open(message.sequence_id, message.open, message.traceparent)
+        case "verdict":
+            return _decode_verdict(message.sequence_id, message.verdict, message.traceparent)
+        case "features":
+            return Features(message.sequence_id, message.features.start, message.features.data)
+        case "close":
+            return Close(message.sequence_id, message.traceparent)
+    raise ProtocolError("the verifier sent an event of an unknown kind")
+
+
+def _encode_verdict(event: Verdict) -> pb.Verdict:
+    return pb.Verdict(
+        step=event.step,
+        path=event.path,
+        tokens=event.tokens,
+        node_budget=event.node_budget,
+        prices=pb.Prices(**vars(event.prices)) if event.prices else None,
+        early_trees=event.early_trees,
+    )
+
+
+def _decode_verdict(sequence_id: int, message: pb.Verdict, traceparent: str) -> Verdict:
+    prices = Prices(tuple(message.prices.nodes), message.prices.second)
+    return Verdict(
+        sequence_id,
+        message.step,
+        tuple(message.path),
+        tuple(message.tokens),
+        message.node_budget,
+        prices if message.HasField("prices") else None,
+        message.early_trees,
+        traceparent,
+    )
+
+
+def _encode_open(event: Open) -> pb.Open:
+    rules = event.rules
+    return pb.Open(
+        tokens=event.tokens,
+        prompt_length=event.prompt_length,
+        sampling=encode_sampling(rules.sampling),
+        sample_index=rules.sample_index,
+        guide=encode_guide(rules.guide),
+        end_tokens=rules.end_tokens,
+        min_tokens=rules.min_tokens,
+        cache_salt=event.cache_salt,
+    )
+
+
+def _decode_open(sequence_id: int, message: pb.Open, traceparent: str) -> Open:
+    rules = Rules(
+        sampling=decode_sampling(message.sampling),
+        sample_index=message.sample_index,
+        guide=decode_guide(message),
+        end_tokens=frozenset(message.end_tokens),
+        min_tokens=message.min_tokens,
+    )
+    tokens = tuple(message.tokens)
+    return Open(sequence_id, tokens, message.prompt_length, rules, message.cache_salt, traceparent)
+
+
+def encode_drafter_events(events: Iterable[DrafterEvent]) -> pb.SpeculateRequest:
+    batch = pb.SpeculateRequest()
+    for event in events:
+        if isinstance(event, Crowding):
+            batch.events.add(crowding=event.sequences)
+            continue
+        message = batch.events.add(sequence_id=event.sequence_id)
+        match event:
+            case Ready():
+                message.ready.CopyFrom(pb.Ready(seconds=event.seconds))
+            case Decline():
+                message.decline.SetInParent()
+            case Draft(_, step, tree, assumed, seconds):
+                message.tree.CopyFrom(
+                    pb.Tree(
+                        step=step,
+                        parents=tree.parents,
+                        tokens=tree.tokens,
+                        scores=tree.scores,
+                        proposals=[pb.Proposal(**vars(each)) for each in tree.proposals],
+                        assumed=assumed,
+                        seconds=seconds,
+                    )
+                )
+    return batch
+
+
+def decode_drafter_events(batch: pb.SpeculateRequest) -> list[DrafterEvent]:
+    return [_decode_drafter_event(message) for message in batch.events]
+
+
+def _decode_drafter_event(message: pb.DrafterEvent) -> DrafterEvent:
+    match message.WhichOneof("event"):
+        case "ready":
+            return Ready(message.sequence_id, _seconds(message.ready.seconds))
+        case "decline":
+            return Decline(message.sequence_id)
+        case "crowding":
+            return Crowding(message.crowding)
+        case "tree":
+            sent = message.tree
+            proposals = tuple(
+                Proposal(each.parent, tuple(each.tokens), tuple(each.draft_probs), each.chosen)
+                for each in sent.proposals
+            )
+            tree = Tree(tuple(sent.parents), tuple(sent.tokens), tuple(sent.scores), proposals)
+            return Draft(
+                message.sequence_id, sent.step, tree, tuple(sent.assumed), _seconds(sent.seconds)
+            )
+    raise ProtocolError("the drafter sent an event of an unknown kind")
+
+
+def _seconds(sent: float) -> float:
+    if not 0 <= sent < math.inf:
+        raise ProtocolError(f"seconds must be finite and not negative, and are {sent}")
+    return sent

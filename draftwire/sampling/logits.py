@@ -1,0 +1,64 @@
+"""What is done to logits outside the kernels, on either device: edits, and log probabilities."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftwire.sampling.processors import Amounts, Edits
+
+
+class Score(NamedTuple):
+    """A token's log probability, and the likeliest (token, log probability) pairs beside it."""
+
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+def edited(logits: Tensor, edits: Mapping[int, Edits]) -> Tensor:
+    """An fp32 copy with the edits made to their rows, or with no edits, `logits` itself."""
+    if not edits:
+        return logits
+    logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    flat = logits.view(-1)
+    if bias := _join(logits, {row: each.bias for row, each in edits.items()}):
+        flat[bias.at] += bias.by
+    if repetition := _join(logits, {row: each.repetition for row, each in edits.items()}):
+        old = flat[repetition.at]
+        flat[repetition.at] = torch.where(old > 0, old / repetition.by, old * repetition.by)
+    if penalty := _join(logits, {row: each.penalty for row, each in edits.items()}):
+        flat[penalty.at] += penalty.by
+    if masks := {row: each.allowed for row, each in edits.items() if each.allowed is not None}:
+        allowed = torch.from_numpy(np.stack([*masks.values()])).to(logits.device)
+        logits[[*masks]] = logits[[*masks]].where(allowed, -torch.inf)
+    return logits
+
+
+def score(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[Score]:
+    """For one token in each row."""
+    logprobs = logits.float().log_softmax(-1)
+    own = logprobs[range(len(tokens)), tokens].tolist()
+    best, ids = logprobs.topk(min(alternatives, logits.shape[1]))
+    rows = zip(own, ids.tolist(), best.tolist(), strict=True)
+    return [Score(logprob, [*zip(*top, strict=True)]) for logprob, *top in rows]
+
+
+class _Joined(NamedTuple):
+    at: Tensor  # into the flattened logits
+    by: Tensor
+
+
+def _join(logits: Tensor, rows: Mapping[int, Amounts | None]) -> _Joined | None:
+    """Leaves out tokens beyond the logits' width: a draft's table may be the smaller one."""
+    width, places, values = logits.shape[1], [], []
+    for row, amounts in rows.items():
+        if amounts:
+            within = amounts.tokens < width
+            places.append(row * width + amounts.tokens[within])
+            values.append(amounts.values[within])
+    if not places:
+        return None
+    arrays = np.concatenate(places), np.concatenate(values, dtype=np.float32)
+    return _Joined(*(torch.from_numpy(each).to(logits.device) for each in arrays))

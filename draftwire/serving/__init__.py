@@ -1,0 +1,1 @@
+"""What both services run on: ports, TLS, secrets and the model thread."""

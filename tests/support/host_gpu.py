@@ -1,0 +1,96 @@
+"""A stand-in for a GPU, on which all the rest of the CUDA path runs unchanged.
+
+The CUDA source runs as host threads, and the Triton kernels in Triton's interpreter, for which
+TRITON_INTERPRET=1 must be set before triton is imported.
+"""
+
+import ctypes
+import subprocess
+import time
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from draftwire.backends.cuda import driver, gpu, ops
+
+SOURCE = Path(__file__).with_name("host_gpu.cpp")
+
+
+class HostEvent:
+    def __init__(self) -> None:
+        self.reached = time.perf_counter()
+
+    def query(self) -> bool:
+        return self.reached <= time.perf_counter()
+
+    def elapsed_time(self, end: "HostEvent") -> float:
+        return 1000 * (end.reached - self.reached)
+
+
+class HostGpu(gpu.Gpu):
+    name, processors, total_memory = "a host stand-in for a GPU", 4, 2**28
+    uuid, device = "host", torch.device("cpu")
+
+    def __init__(self, name: str) -> None:
+        torch.set_num_threads(1)
+
+    def free_memory(self) -> int:
+        return self.total_memory
+
+    def synchronize(self) -> None:
+        pass
+
+    def event(self) -> Any:
+        return HostEvent()
+
+    def upload(self, words: NDArray[np.int32], into: Tensor) -> Tensor:
+        return into.copy_(torch.from_numpy(words))
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], object]:
+        def replay() -> None:
+            with _NoReadBack():  # type: ignore[no-untyped-call]  # torch has no types here
+                work()
+
+        return replay
+
+
+class _NoReadBack(TorchDispatchMode):  # type: ignore[no-untyped-call]  # as above
+    """Refuses what a capture would: a tensor's value, or a shape that depends on values."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
+            raise RuntimeError(f"{func} would wait for the GPU inside a graph")
+        return func(*args, **kwargs or {})
+
+
+@cache
+def install() -> None:
+    """Makes `--device cuda` mean the stand-in, in this process."""
+    vars(gpu)["Gpu"], vars(driver)["start"] = HostGpu, start
+    for op in (ops.probabilities, ops.verify, ops.move_kv):
+        torch.library.impl(f"draftwire::{op.__name__}", "cpu", op)
+
+
+def start(launch: driver.Launch) -> None:
+    _library(launch.dtype).launch(launch.kernel.encode(), launch.blocks, launch.pointers)
+
+
+def build(source: Path, out: Path, dtype: torch.dtype, *flags: str, lanes: int = 2) -> Path:
+    defines = f"-DFORMAT={driver.FORMATS[dtype]}", f"-DLANES={lanes}"
+    command = ["c++", "-std=c++17", "-O2", "-pthread", *defines, *flags]
+    subprocess.run([*command, source, "-o", out], check=True)
+    return out
+
+
+@cache
+def _library(dtype: torch.dtype) -> ctypes.CDLL:
+    with TemporaryDirectory() as folder:
+        return ctypes.CDLL(str(build(SOURCE, Path(folder) / "host.so", dtype, "-shared", "-fPIC")))

@@ -1,0 +1,95 @@
+"""The verifier's three ports: what answers on each, and who may connect."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from ipaddress import ip_address
+
+import grpc
+
+from draftwire.errors import StartupError
+from draftwire.serving.channels import Options, keepalive
+from draftwire.serving.http import serving
+from draftwire.serving.listener import Guard, Listener
+from draftwire.serving.service import binding
+from draftwire.telemetry.providers import Telemetry
+from draftwire.v1.generation_pb2_grpc import add_GenerationServiceServicer_to_server
+from draftwire.v1.speculation_pb2_grpc import add_SpeculationServiceServicer_to_server
+from verifier_svc.api.http.routes import HttpFront
+from verifier_svc.api.servicers import GenerationFront, SpeculationFront
+from verifier_svc.api.verifier import Verifier
+from verifier_svc.settings import VerifierSettings
+from verifier_svc.telemetry.calls import Calls
+
+log = logging.getLogger(__name__)
+
+TREES_BYTES = 64 << 20  # a full batch of the largest trees, with their proposals
+MESSAGE_LIMIT = "grpc.max_receive_message_length"
+
+
+class Ports:
+    def __init__(
+        self, settings: VerifierSettings, loaded: asyncio.Future[Verifier], telemetry: Telemetry
+    ) -> None:
+        self._settings, self._telemetry = settings, telemetry
+        calls, access = Calls(telemetry, settings), settings.access
+        self._clients = Listener(
+            "draftwire.v1.GenerationService",
+            options=_client_options(settings),
+            guard=Guard(access.api_key, lambda _: calls.count(grpc.StatusCode.UNAUTHENTICATED)),
+        )
+        # Pings find a frozen drafter that owes no tree, and would go on being given sequences.
+        self._drafters = Listener(
+            "draftwire.v1.SpeculationService",
+            options=((MESSAGE_LIMIT, TREES_BYTES), *keepalive(max(1, settings.draft_timeout))),
+            guard=Guard(access.draft_token, _log_stranger),
+        )
+        front = GenerationFront(loaded, calls)
+        add_GenerationServiceServicer_to_server(front, self._clients.server)
+        add_SpeculationServiceServicer_to_server(SpeculationFront(loaded), self._drafters.server)
+        self._app = HttpFront(loaded, calls, settings).application()
+
+    @asynccontextmanager
+    async def listening(self) -> AsyncIterator[dict[str, str]]:
+        """Gives the addresses by option."""
+        own, tls, draft_host = self._settings, self._settings.access.tls, await self._draft_host()
+        if own.draft_socket:
+            self._drafters.server.add_insecure_port(own.draft_socket)
+        async with (
+            self._clients.listening(own.host, own.port, "--port", tls, linger=1) as clients,
+            self._drafters.listening(
+                draft_host, own.draft_port, "--draft-port", own.access.draft_tls
+            ) as drafters,
+            serving(self._app, self._telemetry, own.host, own.http_port, tls) as http,
+        ):
+            yield {"--port": clients, "--draft-port": drafters, "--http-port": http}
+
+    async def set_serving(self) -> None:
+        await self._clients.set_serving()
+        await self._drafters.set_serving()
+
+    async def set_stopping(self) -> None:
+        await self._clients.set_stopping()
+        await self._drafters.set_stopping()
+
+    async def _draft_host(self) -> str:
+        own = self._settings
+        async with binding(own.draft_host or own.host, own.draft_port, "--draft-port") as host:
+            if ip_address(host).is_loopback or own.access.may_expose_prompts:
+                return host
+        raise StartupError(
+            f"drafters see every prompt, and the draft port on {host} would let anyone be one:"
+            " give --draft-token-file, --drafter-ca, --draft-host 127.0.0.1 or --trust-network"
+        )
+
+
+def _client_options(settings: VerifierSettings) -> Options:
+    options = ((MESSAGE_LIMIT, settings.limits.max_request_bytes), *keepalive(settings.keepalive))
+    if age := settings.max_connection_age:
+        return (*options, ("grpc.max_connection_age_ms", int(1000 * age)))
+    return options
+
+
+def _log_stranger(peer: str) -> None:
+    log.warning("refused drafter %s: its token is missing or wrong", peer)

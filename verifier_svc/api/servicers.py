@@ -1,0 +1,111 @@
+"""The verifier's two gRPC services. Both listen before the model has loaded."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from draftwire.errors import ProtocolError, RequestError
+from draftwire.protocol.speculation import VerifierEvent
+from draftwire.protocol.wire import speculation as wire
+from draftwire.protocol.wire.generation import decode_request, encode_chunk, encode_model_info
+from draftwire.serving.model_thread import sender_to
+from draftwire.v1.generation_pb2 import (
+    GenerateRequest,
+    GenerateResponse,
+    GetModelInfoRequest,
+    GetModelInfoResponse,
+)
+from draftwire.v1.generation_pb2_grpc import GenerationServiceServicer
+from draftwire.v1.speculation_pb2 import SpeculateRequest, SpeculateResponse
+from draftwire.v1.speculation_pb2_grpc import SpeculationServiceServicer
+from verifier_svc.api.verifier import Verifier, require_loaded
+from verifier_svc.speculation.connection import Dismissal, Link, mismatch, welcome_of
+from verifier_svc.telemetry.calls import ID_HEADER, Calls
+
+log = logging.getLogger(__name__)
+
+
+class GenerationFront(GenerationServiceServicer):
+    def __init__(self, loaded: asyncio.Future[Verifier], calls: Calls) -> None:
+        self._loaded, self._calls = loaded, calls
+
+    async def Generate(
+        self,
+        request: GenerateRequest,
+        context: grpc.aio.ServicerContext[GenerateRequest, GenerateResponse],
+    ) -> AsyncIterator[GenerateResponse]:
+        headers = dict(context.invocation_metadata() or ())
+        try:
+            with self._calls.answering(headers, chat=bool(request.messages)) as call:
+                context.set_trailing_metadata([(ID_HEADER, call.id)])
+                verifier = require_loaded(self._loaded)
+                verifier.limits.require("messages", len(request.messages), "max_messages")
+                asked = await asyncio.to_thread(decode_request, request)
+                async with aclosing(verifier.generate(call, asked)) as chunks:
+                    async for chunk in chunks:
+                        yield encode_chunk(chunk)
+        except RequestError as error:
+            await context.abort(error.code, str(error))
+
+    async def GetModelInfo(
+        self,
+        request: GetModelInfoRequest,
+        context: grpc.aio.ServicerContext[GetModelInfoRequest, GetModelInfoResponse],
+    ) -> GetModelInfoResponse:
+        try:
+            return encode_model_info(require_loaded(self._loaded).info)
+        except RequestError as error:
+            await context.abort(error.code, str(error))
+
+
+class SpeculationFront(SpeculationServiceServicer):
+    def __init__(self, loaded: asyncio.Future[Verifier]) -> None:
+        self._loaded = loaded
+
+    async def Speculate(
+        self,
+        request_iterator: AsyncIterator[SpeculateRequest],
+        context: grpc.aio.ServicerContext[SpeculateRequest, SpeculateResponse],
+    ) -> AsyncIterator[SpeculateResponse]:
+        messages = aiter(request_iterator)
+        try:
+            hello = wire.decode_hello(await anext(messages, SpeculateRequest()))
+        except (ProtocolError, DecodeError) as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        verifier = await asyncio.shield(self._loaded)
+        target, pool = verifier.engine.target, verifier.engine.drafters
+        if reason := mismatch(hello, target):
+            log.warning("refused drafter %s: %s", context.peer(), reason)
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, reason)
+
+        outbox: asyncio.Queue[list[VerifierEvent] | Dismissal] = asyncio.Queue()
+        link = Link(context.peer(), hello, sender_to(outbox.put_nowait))
+        verifier.thread.call(pool.attach, link)
+        reader = asyncio.create_task(_read(messages, verifier, link))
+        try:
+            yield wire.encode_welcome(welcome_of(target))
+            while not isinstance(news := await outbox.get(), Dismissal):
+                yield wire.encode_verifier_events(news)
+            context.set_code(news.code)
+            context.set_details(news.reason)
+        finally:
+            reader.cancel()
+            verifier.thread.call(pool.detach, link)
+
+
+async def _read(messages: AsyncIterator[SpeculateRequest], verifier: Verifier, link: Link) -> None:
+    pool = verifier.engine.drafters
+    try:
+        async for message in messages:
+            events = wire.decode_drafter_events(message)
+            verifier.thread.call(pool.receive, link, events, time.monotonic())
+    except (ProtocolError, DecodeError) as error:
+        dismissal = Dismissal(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        verifier.thread.call(pool.detach, link, dismissal)
+    else:
+        link.send(Dismissal(grpc.StatusCode.OK, ""))

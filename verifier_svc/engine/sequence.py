@@ -1,0 +1,124 @@
+"""One answer's state inside the verifier."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from draftwire.cache.pages import PageTable
+from draftwire.errors import RequestError
+from draftwire.protocol.generation import FinishReason, Profile, Request, Usage
+from draftwire.sampling.processors import Shaper
+from draftwire.sampling.rules import Rules
+from draftwire.sampling.tree import Tree
+from verifier_svc.engine.text import StopFinder, TextStream
+
+if TYPE_CHECKING:
+    from draftwire.sampling.logits import Score
+    from verifier_svc.engine.steps import Part, Step
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The tokens that one step committed. The first `accepted` came from the draft."""
+
+    tokens: tuple[int, ...]
+    texts: tuple[str, ...]  # what each token let through
+    accepted: int
+    finish_reason: FinishReason | None
+    usage: Usage
+    scores: "tuple[Score, ...]" = ()
+    profile: Profile | None = None
+
+
+Emit = Callable[[Progress | RequestError], object]
+
+
+@dataclass(eq=False)
+class Sequence:
+    """`tokens` is committed and `tree` is tentative, so rollback drops the tree."""
+
+    tokens: list[int]
+    max_length: int
+    request: Request
+    rules: Rules
+    shaper: Shaper
+    key: int  # the randomness of an unseeded request, which no drafter may learn
+    table: PageTable
+    text: TextStream
+    stops: StopFinder
+    emit: Emit
+    usage: Usage
+    tree: Tree = field(default_factory=Tree)
+    budget: int = 0  # above 0 from when a tree is asked for until its step
+    last_path: tuple[int, ...] = ()
+    profile: Profile = field(default_factory=Profile)  # kept only if the request asks
+    preempted: bool = False  # ever
+    paused: bool = False  # its client is not reading
+    ended: bool = False
+    queued_at: float = field(default_factory=time.perf_counter)
+    started_at: float = 0.0  # when its first pass was made up
+    on_step: "Callable[[Step, Part], object] | None" = None  # this and the rest, if it is traced
+    traceparent: str = ""  # of its request's span
+    step_traceparent: str = ""  # of its last step's, if that had a draft and was kept
+
+    @property
+    def pending(self) -> list[int]:
+        """The committed tokens that have no KV yet: the root, or the rest of a prefill."""
+        return self.tokens[self.table.length :]
+
+    @property
+    def useful_nodes(self) -> int:
+        """The longest path that could still be used: every step adds a token of its own."""
+        return self.max_length - len(self.tokens) - 1
+
+    def resume(self, tokens: Iterable[int]) -> None:
+        """Goes over the tokens that its client has, and so holds back the text that was held then.
+
+        If they finish the answer, it has ended.
+        """
+        for token in tokens:
+            if self.ended:
+                raise RequestError("the tokens in resume go on past the end of their answer")
+            self.ended = bool(self._append(token)[1])
+        count = len(self.tokens) - self.usage.prompt_tokens
+        self.usage = replace(self.usage, completion_tokens=count)
+
+    def reuse_prefix(self) -> None:
+        """Takes what the cache has. After a preemption, that is its own work and is not counted."""
+        counted = self.usage.cached_tokens if self.table.length else 0
+        cached = min(counted + self.table.reuse(self.tokens), self.usage.prompt_tokens)
+        if not self.preempted and cached != self.usage.cached_tokens:
+            self.usage = replace(self.usage, cached_tokens=cached)
+
+    def commit(self, path: tuple[int, ...], token: int | None) -> Progress:
+        """Appends the accepted path and the target's token, if any, until the answer ends."""
+        start, texts = len(self.tokens), []
+        reason: FinishReason | None = None
+        for each in (*(self.tree.tokens[node] for node in path), token):
+            if reason or each is None:
+                break
+            text, reason = self._append(each)
+            texts.append(text)
+        accepted = min(len(path), len(texts))
+        self.usage += Usage(
+            completion_tokens=len(texts),
+            steps=1,
+            draft_tokens=len(self.tree),
+            accepted_tokens=accepted,
+            drafted_steps=1 if self.tree else 0,
+        )
+        self.tree, self.budget, self.last_path = Tree(), 0, path[:accepted]
+        return Progress(tuple(self.tokens[start:]), tuple(texts), accepted, reason, self.usage)
+
+    def _append(self, token: int) -> tuple[str, FinishReason | None]:
+        self.tokens.append(token)
+        ends, is_full = token in self.rules.end_tokens, len(self.tokens) == self.max_length
+        piece = "" if ends else self.text.push(token)
+        if ends or is_full:
+            piece += self.text.rest()
+        counts = len(self.tokens) - self.usage.prompt_tokens > self.rules.min_tokens
+        text = self.stops.push(piece, counts=counts)
+        if ends or self.stops.found:
+            return text + self.stops.held, "stop"
+        return (text + self.stops.held, "length") if is_full else (text, None)

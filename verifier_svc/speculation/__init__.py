@@ -1,0 +1,1 @@
+"""The attached drafters, and the planner that sizes their trees."""

@@ -1,0 +1,169 @@
+"""Prices a drafter's nodes so that the whole batch gains by each, and rests it if it never does.
+
+It knows only finished steps, so no choice of its own can depend on the tree that it sizes.
+"""
+
+from dataclasses import dataclass
+from math import ceil, inf, sqrt
+
+import numpy as np
+
+from draftwire.protocol.speculation import Prices
+from verifier_svc.speculation.costs import Costs
+
+HOPE = 0.8  # the chance that a good draft's node is right
+ALLOWANCE = 3.0  # the tokens that a trial may lose, times the root of the batch's size
+MOST_SAVED = 10  # allowances
+PROBE_SHARE = 0.5  # of an allowance, for a draft that has failed and not yet saved up since
+FIRST_REST, LONGEST_REST = 16, 1024  # steps
+REST_GROWTH = 8
+FEWEST_STEPS, LEAST_PROMISE = 8, 0.05
+FORGETTING = 0.05  # for each step
+
+
+@dataclass(frozen=True)
+class Load:
+    """What is running."""
+
+    sequences: int
+    drafted: int  # those of them that may have trees
+    context: float  # their mean length
+    prefill_rows: int = 0  # in the next pass
+    groups: int = 1  # the sequences take turns in so many passes
+
+
+@dataclass(frozen=True)
+class Result:
+    """One drafter's part in a step."""
+
+    rows: int  # of the whole pass
+    wait: float  # seconds for which the target stood idle before it
+    trees: int = 0
+    nodes: int = 0
+    accepted: int = 0
+    latency: float = 0.0  # seconds from asking to the last tree
+
+
+@dataclass
+class _Account:
+    """How drafting has gone at batches of about one size."""
+
+    balance: float = 0.0  # tokens gained over plain decoding
+    rest: int = 0  # steps still to sit out
+    next_rest: int = FIRST_REST
+    steps: int = 0
+    nodes: float = 1.0  # this and the rest are recent means: two for a tree, and two for a step
+    accepted: float = 0.0
+    wait: float = 0.0
+    latency: float = 0.0
+
+
+class Planner:
+    def __init__(self, costs: Costs, *, may_rest: bool = True) -> None:
+        self._costs, self._may_rest = costs, may_rest
+        self._accounts: dict[int, _Account] = {}
+        self._patience = FIRST_REST  # hopeless steps to go before the costs are doubted, once
+
+    def is_resting(self, load: Load) -> bool:
+        return self._account(load).rest > 0
+
+    def gain(self, load: Load) -> float:
+        """The seconds that a good draft could save for each token. Without any, none is asked."""
+        if not self._is_informed:
+            return inf
+        if not load.drafted or self.is_resting(load):
+            return 0
+        count, depths = load.sequences, np.arange(5)
+        passes = self._costs.seconds(count + load.drafted * depths, count, load.context)
+        per_token = passes / (count + load.drafted * (np.cumsum(HOPE**depths) - 1))
+        return float(per_token[0] - per_token.min()) * count / load.drafted
+
+    def promise(self, load: Load) -> float:
+        """The share of `gain` that its record at this batch size gives reason to expect."""
+        account = self._account(load)
+        return min(1, max(LEAST_PROMISE, account.accepted)) if account.steps >= FEWEST_STEPS else 1
+
+    def gains_by_turns(self, load: Load) -> bool:
+        """Whether two passes of half the batch cost less than one pass and the wait for trees."""
+        account = self._account(load)
+        rows = load.sequences + load.drafted * account.nodes
+        split = 2 * self._seconds(rows / 2, load, 2) - self._seconds(rows, load)
+        return account.steps > 0 and split < account.latency
+
+    def prices(self, load: Load, most_nodes: int) -> Prices:
+        """A node is worth its row if it is likelier than the tokens that the row's time yields."""
+        if not self._is_informed:
+            return Prices((), 0)
+        account, groups = self._account(load), load.groups
+        rate, peers = self._rate(load), max(0, load.drafted / groups - 1)
+        # If many trees could all grow at once, each must do so by steps.
+        ranks = np.arange(min(most_nodes, ceil(2 * account.nodes + most_nodes / (1 + peers))))
+        # The other trees' sizes are not known, so the slope is taken over their likely range.
+        fewest = load.sequences / groups + load.prefill_rows
+        rows, spread = fewest + peers * account.nodes + ranks, sqrt(peers) * (1 + account.nodes) / 2
+        ends = np.stack([np.maximum(rows - spread, fewest), rows + spread + 1])
+        low, high = self._costs.seconds(ends, load.sequences / groups, load.context)
+        prices = np.maximum.accumulate(rate * (high - low) / (ends[1] - ends[0])).clip(0, 1)
+        return Prices(tuple(prices[: max(1, (prices < 1).sum())].tolist()), rate)
+
+    def record(self, load: Load, result: Result) -> None:
+        """Takes every step, with trees or without."""
+        account = self._account(load)
+        self._doubt_costs(load, result)
+        if account.rest or not result.trees:
+            account.rest = max(0, account.rest - 1)
+            return
+        account.steps += 1
+        weight = max(FORGETTING, 1 / account.steps)
+        account.nodes += weight * (result.nodes / result.trees - account.nodes)
+        account.accepted += weight * (result.accepted / result.trees - account.accepted)
+        account.wait += weight * (result.wait - account.wait)
+        account.latency += weight * (result.latency - account.latency)
+
+        allowance = ALLOWANCE * sqrt(load.sequences)
+        most_lost = allowance * (1 if account.next_rest == FIRST_REST else PROBE_SHARE)
+        account.balance += result.accepted - self._plain_rate(load) * self._spent(load, result)
+        if account.balance >= MOST_SAVED * allowance:
+            account.balance, account.next_rest = MOST_SAVED * allowance, FIRST_REST
+        elif account.balance < -most_lost and self._may_rest:
+            account.balance, account.rest = 0, account.next_rest
+            account.next_rest = min(REST_GROWTH * account.next_rest, LONGEST_REST)
+
+    @property
+    def _is_informed(self) -> bool:
+        """The first step is a prefill, and the second shows what plain decoding takes."""
+        return self._costs.steps >= 2
+
+    def _doubt_costs(self, load: Load, result: Result) -> None:
+        """A stalled prefill can make every node look too dear, and plain steps never correct it."""
+        if result.nodes:
+            self._patience = 0
+        is_alone = load.sequences == 1 and not self.is_resting(load)
+        if self._patience and is_alone and not self.gain(load):
+            self._patience -= 1
+            if not self._patience:
+                self._costs.forget()
+
+    def _account(self, load: Load) -> _Account:
+        return self._accounts.setdefault(load.sequences.bit_length(), _Account())
+
+    def _spent(self, load: Load, result: Result) -> float:
+        """The seconds that plain decoding would not have taken."""
+        count, groups = load.sequences, load.groups
+        nodes = self._seconds(result.rows, load) - self._seconds(result.rows - result.nodes, load)
+        split = self._seconds(count / groups, load, groups) - self._seconds(count, load) / groups
+        return nodes + split + result.wait
+
+    def _rate(self, load: Load) -> float:
+        """The tokens that a second yields."""
+        account, groups = self._account(load), load.groups
+        rows = load.sequences + load.drafted * account.nodes
+        seconds = groups * (self._seconds(rows / groups, load, groups) + account.wait)
+        tokens = load.sequences + load.drafted * account.accepted
+        return max(tokens / seconds, self._plain_rate(load))
+
+    def _plain_rate(self, load: Load) -> float:
+        return load.sequences / self._seconds(load.sequences, load)
+
+    def _seconds(self, rows: float, load: Load, groups: int = 1) -> float:
+        return max(1e-9, float(self._costs.seconds(rows, load.sequences / groups, load.context)))
