@@ -2,58 +2,14 @@
 
 import asyncio
 import json
-from typing import Any
 
-import jsonschema
 import typer
 
 from draftwire import AsyncClient, Completion, Guide, Message, Request, Sampling, Usage
-from draftwire_cli.options import PairOptions, ungrouped
+from draftwire_cli.groups import ungrouped
+from draftwire_cli.options import PairOptions
 from draftwire_cli.terminal import launch_with_progress
-
-Schema = dict[str, Any]
-
-TEXT, WHOLE, FLAG = {"type": "string"}, {"type": "integer"}, {"type": "boolean"}
-
-
-def record(**fields: Schema) -> Schema:
-    return {
-        "type": "object",
-        "properties": fields,
-        "required": [*fields],
-        "additionalProperties": False,
-    }
-
-
-def list_of(item: Schema) -> Schema:
-    return {"type": "array", "items": item, "minItems": 1}
-
-
-TASKS: dict[str, Schema] = {
-    "a person and their address": record(
-        name=TEXT,
-        age=WHOLE | {"minimum": 0, "maximum": 120},
-        address=record(street=TEXT, city=TEXT, postcode=TEXT | {"pattern": "^[0-9]{5}$"}),
-    ),
-    "an order from a grocer": record(
-        customer=record(name=TEXT, member=FLAG),
-        items=list_of(record(product=TEXT, quantity=WHOLE, price={"type": "number"})),
-        status={"enum": ["open", "paid", "shipped"]},
-    ),
-    "a novel": record(
-        title=TEXT,
-        author=record(name=TEXT, born=TEXT | {"format": "date"}),
-        genres=list_of(TEXT),
-        sequel={"anyOf": [{"type": "null"}, record(title=TEXT, year=WHOLE)]},
-    ),
-    "a weather forecast for two days": record(
-        city=TEXT,
-        days=list_of(record(day=TEXT, celsius=record(low=WHOLE, high=WHOLE), rain=FLAG)),
-    ),
-    "a small folder and its subfolders": record(
-        name=TEXT, files=list_of(TEXT), folders={"type": "array", "items": {"$ref": "#"}}
-    ),
-}
+from tests.support.schemas import TASKS, Schema, is_valid
 
 
 async def ask(address: str, samples: int, max_tokens: int) -> list[tuple[Schema, Completion]]:
@@ -71,14 +27,6 @@ async def ask(address: str, samples: int, max_tokens: int) -> list[tuple[Schema,
         groups = await asyncio.gather(*map(client.generate_all, requests))
     pairs = zip(TASKS.values(), groups, strict=True)
     return [(schema, answer) for schema, answers in pairs for answer in answers]
-
-
-def is_valid(schema: Schema, text: str) -> bool:
-    checker = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
-    try:
-        return checker.is_valid(json.loads(text))
-    except json.JSONDecodeError:
-        return False
 
 
 def main(*, samples: int = 10, max_tokens: int = 256, pair: PairOptions) -> None:

@@ -9,8 +9,9 @@ import psutil
 import typer
 
 from draftwire import AsyncClient, Request, Sampling
+from draftwire_cli.groups import ungrouped
 from draftwire_cli.launcher import Services
-from draftwire_cli.options import PairOptions, ungrouped
+from draftwire_cli.options import PairOptions
 from draftwire_cli.terminal import launch_with_progress
 
 JOBS = [(1, 500), (1, 5000), (64, 24), (640, 24)]  # requests at once, and each one's prompt tokens

@@ -10,7 +10,8 @@ import typer
 
 from draftwire import Client, Completion, Message, Request, Sampling
 from draftwire.weights.checkpoint import Checkpoint
-from draftwire_cli.options import PairOptions, ungrouped
+from draftwire_cli.groups import ungrouped
+from draftwire_cli.options import PairOptions
 from draftwire_cli.terminal import launch_with_progress
 
 TEXT = Path(__file__).parents[1] / "LICENSE"

@@ -10,27 +10,26 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 
 from draftwire import DraftwireError
-from draftwire_cli.launcher import News, Services, child, launch
-from draftwire_cli.listening import PRIVATE_PORTS
+from draftwire_cli.launcher import Reports, Services, child, launch
 from draftwire_cli.options import PairOptions
 
 
 @contextmanager
 def launch_apart(pair: PairOptions, round_trip: float) -> Iterator[Services]:
     (first, second, *_), addresses = sorted(os.sched_getaffinity(0)), dict[str, str]()
-    news: News = queue.SimpleQueue()
+    reports: Reports = queue.SimpleQueue()
     with ExitStack() as stack:
         with _pinned(first):
-            verifier = pair.verifier(PRIVATE_PORTS)
+            verifier = pair.verifier()
             launching = launch(verifier, None, show=lambda _, s: addresses.update(s.addresses))
             services = stack.enter_context(launching)
         with _pinned(second):
             proxy = stack.enter_context(delayed(addresses["--draft-port"], round_trip / 2))
             services.processes["drafter"] = stack.enter_context(
-                child(replace(pair.drafter(), verifiers=(proxy,)), logging.ERROR, news)
+                child(replace(pair.drafter(), verifiers=(proxy,)), logging.ERROR, reports)
             )
         while True:
-            if isinstance(status := news.get()[1], DraftwireError):
+            if isinstance(status := reports.get()[1], DraftwireError):
                 raise status
             if status.ready:
                 break

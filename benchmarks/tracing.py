@@ -20,7 +20,8 @@ from draftwire import Client, Request, Sampling
 from draftwire_cli.bench.prompts import pick, read_prompts
 from draftwire_cli.bench.running import cases_of
 from draftwire_cli.bench.systems import Answer, draftwire_system
-from draftwire_cli.options import PairOptions, ungrouped
+from draftwire_cli.groups import ungrouped
+from draftwire_cli.options import PairOptions
 from draftwire_cli.terminal import launch_with_progress
 from tests.support.collector import collecting
 
@@ -41,11 +42,12 @@ def main(
     dead_collector: bool = False,
     pair: PairOptions,
 ) -> None:
-    fixed = replace(pair.drafting, fixed_budget=True, max_depth=3, max_children=1)
+    chains = replace(pair.drafting.limits, fixed_budget=True, max_depth=3, max_children=1)
+    fixed = replace(pair.drafting, limits=chains)
     pair = replace(pair, target=replace(pair.target, prefix_cache=False), drafting=fixed)
     template = Request("", max_tokens=max_tokens, sampling=Sampling(temperature=0), ignore_eos=True)
     prompts = pick(read_prompts(file, raw=False), per_group, group or ())
-    cases = list(cases_of(prompts, file, pair.target.settings(pair.model), template))
+    cases = list(cases_of(prompts, file, pair.verifier().model, template))
     with ExitStack() as stack:
         collector = stack.enter_context(collecting())
         silent = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]

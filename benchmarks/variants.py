@@ -11,14 +11,15 @@ from typing import Annotated, Any
 import typer
 
 from benchmarks.slow_link import launch_apart
-from drafter_svc.settings import Method
+from drafter_svc.settings import Method, TreeLimits
 from draftwire import Client, Request, Sampling
 from draftwire_cli.bench.prompts import pick, read_prompts
 from draftwire_cli.bench.report import show
 from draftwire_cli.bench.running import cases_of, measure
 from draftwire_cli.bench.systems import System, draftwire_system
+from draftwire_cli.groups import ungrouped
 from draftwire_cli.launcher import Services
-from draftwire_cli.options import PairOptions, ungrouped
+from draftwire_cli.options import PairOptions
 from draftwire_cli.terminal import launch_with_progress
 from verifier_svc.settings import Overlap
 
@@ -49,15 +50,10 @@ class Variants:
         return _with_plain(clients)
 
     def rules(self) -> dict[str, System]:
-        fixed: dict[str, Any] = {
-            "fixed_budget": True,
-            "lookup": False,
-            "max_depth": 3,
-            "min_score": 0,
-        }
+        fixed = TreeLimits(max_depth=3, min_score=0, fixed_budget=True)
         clients = {
-            "chain": self._client(**fixed, max_children=1),
-            "tree": self._client(**fixed, max_children=2, max_nodes=5),
+            "chain": self._client(lookup=False, limits=replace(fixed, max_children=1)),
+            "tree": self._client(lookup=False, limits=replace(fixed, max_children=2, max_nodes=5)),
         }
         return {
             f"{shape}, {rule}": system
@@ -157,7 +153,7 @@ def main(
     pair = replace(pair, target=replace(pair.target, prefix_cache=False))
     template = Request("", max_tokens=max_tokens, sampling=Sampling(temperature=temperature))
     prompts = pick(read_prompts(file, raw=False), per_group, group or ())
-    cases = list(cases_of(prompts, file, pair.target.settings(pair.model), template))
+    cases = list(cases_of(prompts, file, pair.verifier().model, template))
     with ExitStack() as stack:
         variants = Variants(pair, stack)
         systems: dict[str, System] = getattr(variants, what)()

@@ -1,4 +1,4 @@
-"""Starts the drafter: its health port, its method, and then its links to the verifiers."""
+"""Starts the drafter: its health port, its method, and then its connections to the verifiers."""
 
 import asyncio
 import logging
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from drafter_svc.connections.connection import VerifierLink
+from drafter_svc.connections.connection import VerifierConnection
 from drafter_svc.connections.verifiers import Verifiers
 from drafter_svc.engine.engine import Engine
 from drafter_svc.methods.loading import load_drafter
@@ -35,14 +35,14 @@ async def serve(
     async with AsyncExitStack() as stack:
         telemetry = await stack.enter_async_context(Telemetry("drafter"))
         await stack.enter_async_context(thread)
-        host, tls = settings.host, settings.tls
-        ports = {"--port": listener.listening(host, settings.port, "--port", tls)}
-        if settings.http_port is not None:
+        own, tls = settings.ports, settings.tls
+        ports = {"--port": listener.listening(own.host, own.port, "--port", tls)}
+        if own.http_port is not None:
             from drafter_svc.http import application
             from draftwire.serving.http import serving
 
             app = application(loaded.is_set)
-            ports["--http-port"] = serving(app, telemetry, host, settings.http_port, tls)
+            ports["--http-port"] = serving(app, telemetry, own.host, own.http_port, tls)
         addresses = {name: await stack.enter_async_context(each) for name, each in ports.items()}
         report(Status("starting", addresses=addresses))
         log.info("loading %s; health is on %s", settings.name, " and ".join(addresses.values()))
@@ -50,8 +50,10 @@ async def serve(
         await listener.set_serving()
         loaded.set()
         random = np.random.default_rng(random)
-        dial = partial(VerifierLink, settings=settings, engine=engine, thread=thread, random=random)
-        await first_to_end(thread.run(engine.turn), Verifiers(settings.verifiers, dial).run(report))
+        dial = partial(
+            VerifierConnection, settings=settings, engine=engine, thread=thread, random=random
+        )
+        await first_to_end(thread.run(engine.step), Verifiers(settings.verifiers, dial).run(report))
 
 
 def load_engine(settings: DrafterSettings, report: Report, telemetry: "Telemetry") -> Engine:

@@ -3,12 +3,13 @@
 import re
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Annotated
 
 from draftwire.errors import StartupError
 from draftwire.sampling.tree import MAX_NODES
 from draftwire.serving.secret import Secret
 from draftwire.serving.tls import Tls
-from draftwire.settings import ModelSettings, require_range
+from draftwire.settings import PORTS, Host, ModelSettings, Option, require_range, require_ranges
 
 PROPOSAL_TOKENS = 32  # a draft distribution is cut to this many of its likeliest tokens
 
@@ -27,17 +28,27 @@ class Method(StrEnum):
 class TreeLimits:
     """Caps, within which the verifier's prices size each tree, unless the budget is fixed."""
 
-    max_depth: int = 16
-    max_children: int = 4
-    max_nodes: int | None = None
-    min_score: float = 0.02
-    fixed_budget: bool = False
+    max_depth: Annotated[int, Option("The most levels in a tree.", 1, MAX_NODES)] = 16
+    max_children: Annotated[
+        int, Option("The most children of a node; 1 gives a chain.", 1, PROPOSAL_TOKENS)
+    ] = 4
+    max_nodes: Annotated[
+        int | None,
+        Option(
+            "The most nodes in a tree: 32, or depth + children - 1 for a fixed budget.",
+            1,
+            MAX_NODES,
+        ),
+    ] = None
+    min_score: Annotated[
+        float, Option("Leave out nodes whose estimated chance of acceptance is lower.", 0, 1)
+    ] = 0.02
+    fixed_budget: Annotated[
+        bool, Option("Fill trees to these limits, whether or not it pays.", is_switch=True)
+    ] = False
 
     def __post_init__(self) -> None:
-        require_range("--max-depth", self.max_depth, 1, MAX_NODES)
-        require_range("--max-children", self.max_children, 1, PROPOSAL_TOKENS)
-        require_range("--max-nodes", self.max_nodes, 1, MAX_NODES)
-        require_range("--min-score", self.min_score, 0, 1)
+        require_ranges(self)
 
     @property
     def nodes(self) -> int:
@@ -67,6 +78,18 @@ NGRAM = LookupSettings(min_match=2, max_match=4)
 
 
 @dataclass(frozen=True)
+class DrafterPorts:
+    host: Host = "127.0.0.1"
+    port: Annotated[int, Option("For health checks; 0 picks a free one.", *PORTS)] = 0
+    http_port: Annotated[
+        int | None, Option("For /health and /metrics. By default there is none.", *PORTS)
+    ] = None
+
+    def __post_init__(self) -> None:
+        require_ranges(self)
+
+
+@dataclass(frozen=True)
 class DrafterSettings:
     model: ModelSettings  # its name is empty for a lookup method
     verifiers: tuple[str, ...] = ("127.0.0.1:50052",)
@@ -76,16 +99,12 @@ class DrafterSettings:
     lookup: LookupSettings = field(default_factory=LookupSettings)
     with_lookup: bool = True
     limits: TreeLimits = field(default_factory=TreeLimits)
-    host: str = "127.0.0.1"
-    port: int = 0
-    http_port: int | None = None
+    ports: DrafterPorts = field(default_factory=DrafterPorts)
     tls: Tls | None = None  # of its own ports
     verifier_tls: Tls | None = None
     token: Secret | None = None
 
     def __post_init__(self) -> None:
-        require_range("--port", self.port, 0, 65535)
-        require_range("--http-port", self.http_port, 0, 65535)
         for address in self.verifiers:
             host, _, port = address.rpartition(":")
             has_port = port.isdecimal() and 0 < int(port) <= 65535

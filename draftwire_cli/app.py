@@ -9,7 +9,7 @@ import typer
 from draftwire import DraftwireError
 from draftwire_cli.bench.command import bench
 from draftwire_cli.generate import generate
-from draftwire_cli.options import ungrouped
+from draftwire_cli.groups import ungrouped
 from draftwire_cli.services import drafter, serve, verifier
 from draftwire_cli.terminal import show_error
 

@@ -13,15 +13,16 @@ from drafter_svc.server import load_engine
 from drafter_svc.settings import DrafterSettings
 from draftwire.errors import StartupError
 from draftwire.protocol.speculation import VerifierEvent
-from draftwire.serving.model_thread import Turn
+from draftwire.serving.model_thread import Step
 from draftwire.serving.service import Report
 from verifier_svc import server
 from verifier_svc.settings import VerifierSettings
-from verifier_svc.speculation.connection import Dismissal, Link, mismatch, welcome_of
+from verifier_svc.speculation.connection import Dismissal, DrafterConnection
+from verifier_svc.speculation.handshake import mismatch, welcome_of
 
 if TYPE_CHECKING:
     from draftwire.telemetry.providers import Telemetry
-    from verifier_svc.engine.engine import Engine
+    from verifier_svc.loop import EngineLoop
 
 log = logging.getLogger(__name__)
 
@@ -40,43 +41,44 @@ async def serve(settings: InProcess, report: Report, stop: asyncio.Event | None 
     from draftwire.telemetry.providers import Telemetry  # slow to import, for a client
 
     async with Telemetry("drafter") as telemetry:
-        turn_of = partial(_joined, settings.drafter, report, telemetry)
-        await server.serve(settings.verifier, report, turn_of=turn_of, stop=stop)
+        step_of = partial(_joined, settings.drafter, report, telemetry)
+        await server.serve(settings.verifier, report, step_of=step_of, stop=stop)
 
 
 def _joined(
-    settings: DrafterSettings, report: Report, telemetry: "Telemetry", verifier: "Engine"
-) -> Turn:
-    """Loads and attaches the drafter. Returns the turn that the two then take together."""
+    settings: DrafterSettings, report: Report, telemetry: "Telemetry", verifier: "EngineLoop"
+) -> Step:
+    """Loads and attaches the drafter. Returns the step that the two then take together."""
     drafter, pool = load_engine(settings, report, telemetry), verifier.drafters
-    if reason := mismatch(drafter.hello, verifier.target):
+    if reason := mismatch(drafter.hello, verifier.engine.target):
         raise StartupError(f"the verifier refused this drafter: {reason}")
 
-    def draft(news: Iterable[VerifierEvent] = ()) -> float | None:
-        if link not in pool.links:
+    def draft(events: Iterable[VerifierEvent] = ()) -> float | None:
+        if connection not in pool.connections:
             return None
         try:
-            session.receive(news)
-            return drafter.turn()
+            session.receive(events)
+            return drafter.step()
         except Exception:
             log.exception("the drafter failed, so decoding is plain")
-            pool.detach(link)
+            pool.detach(connection)
             return None
 
-    def deliver(news: list[VerifierEvent] | Dismissal) -> None:
-        if isinstance(news, Dismissal):
+    def deliver(events: list[VerifierEvent] | Dismissal) -> None:
+        if isinstance(events, Dismissal):
             drafter.detach(session)
         else:
-            draft(news)
+            draft(events)
 
-    link = Link("in this process", replace(drafter.hello, hardware=()), deliver)  # one thread
-    welcome, send = welcome_of(verifier.target), partial(pool.receive, link)
+    hello = replace(drafter.hello, hardware=())  # one thread, so they never overlap
+    connection = DrafterConnection("in this process", hello, deliver, verifier.engine.scheduler)
+    welcome, send = welcome_of(verifier.engine.target), partial(pool.receive, connection)
     session = drafter.new_session(welcome, send, np.random.default_rng())
     drafter.attach(session)
-    pool.attach(link)
+    pool.attach(connection)
 
-    def turn() -> float | None:
-        waits = verifier.turn(), draft()
+    def step() -> float | None:
+        waits = verifier.step(), draft()
         return min((each for each in waits if each is not None), default=None)
 
-    return turn
+    return step

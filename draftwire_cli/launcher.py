@@ -1,7 +1,6 @@
 """Starts a verifier and a drafter as child processes, and never leaves one behind."""
 
 import logging
-import pickle
 import queue
 import signal
 import subprocess
@@ -10,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from multiprocessing import Pipe
 from tempfile import TemporaryDirectory
 
 from drafter_svc.settings import DrafterSettings
@@ -19,22 +19,23 @@ from draftwire_cli.in_process import InProcess
 from draftwire_cli.process import Settings, role_of
 from verifier_svc.settings import VerifierSettings
 
+STDERR = 2
 STOP_SECONDS = 3  # then a child is killed
 FLUSH_SECONDS = 15  # for a verifier's last step and its telemetry
 
-News = queue.SimpleQueue[tuple[Settings, Status | DraftwireError]]
+Reports = queue.SimpleQueue[tuple[Settings, Status | DraftwireError]]
 
 
 @dataclass(frozen=True)
 class Services:
     address: str
     processes: dict[str, subprocess.Popen[bytes]]  # by role
-    news: News
+    reports: Reports
 
     def failures(self) -> Iterator[tuple[str, DraftwireError]]:
         """Waits for the children to fail or exit, and gives the role and the cause."""
         while True:
-            settings, status = self.news.get()
+            settings, status = self.reports.get()
             if isinstance(status, DraftwireError):
                 yield role_of(settings), status
 
@@ -69,7 +70,7 @@ def launch(
     show: Callable[[Settings, Status], None] = lambda *_: None,
 ) -> Iterator[Services]:
     """Enters once the drafter, if any, has attached. Raises what a child failed with."""
-    news: News = queue.SimpleQueue()
+    reports: Reports = queue.SimpleQueue()
     with ExitStack() as children:
         if drafter and verifier.access.tls:
             # Our own drafter has no certificate that the draft port would take, nor the reverse.
@@ -78,10 +79,10 @@ def launch(
         first: Settings = verifier
         if drafter and in_process:
             first, drafter = InProcess(verifier, drafter), None
-        processes = {"verifier": children.enter_context(child(first, log_level, news))}
+        processes = {"verifier": children.enter_context(child(first, log_level, reports))}
         address, ready = "", set[str]()
         while ready != processes.keys():
-            settings, status = news.get()
+            settings, status = reports.get()
             if isinstance(status, DraftwireError):
                 raise status
             show(settings, status)
@@ -96,43 +97,46 @@ def launch(
                         token=verifier.access.draft_token,
                         tls=verifier.access.tls,
                     )
-                    processes["drafter"] = children.enter_context(child(drafter, log_level, news))
-        yield Services(address, processes, news)
+                    processes["drafter"] = children.enter_context(
+                        child(drafter, log_level, reports)
+                    )
+        yield Services(address, processes, reports)
 
 
 @contextmanager
-def child(settings: Settings, log_level: int, news: News) -> Iterator[subprocess.Popen[bytes]]:
+def child(
+    settings: Settings, log_level: int, reports: Reports
+) -> Iterator[subprocess.Popen[bytes]]:
     # -P keeps the working folder off the import path. In a session of its own, the child does
     # not get the terminal's Ctrl-C, and is stopped from here instead.
-    process = subprocess.Popen(
-        [sys.executable, "-P", "-m", "draftwire_cli.process"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        start_new_session=True,
-    )
+    pipe, theirs = Pipe()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "draftwire_cli.process", str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=STDERR,  # libraries print, and our standard output is the answer's
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+        )
 
     def listen() -> None:
-        assert process.stdout
-        with process.stdout, suppress(EOFError):
+        with pipe, suppress(EOFError, ConnectionError):
+            pipe.send((settings, log_level))
             while True:
-                news.put((settings, pickle.load(process.stdout)))
-        news.put((settings, _exit_error(role_of(settings), process.wait())))
+                reports.put((settings, pipe.recv()))
+        reports.put((settings, _exit_error(role_of(settings), process.wait())))
 
-    assert process.stdin
-    with process.stdin:
+    try:
+        threading.Thread(target=listen, daemon=True).start()
+        yield process
+    finally:
         try:
-            pickle.dump((settings, log_level), process.stdin)
-            process.stdin.flush()
-            threading.Thread(target=listen, daemon=True).start()
-            yield process
-        finally:
-            try:
-                process.terminate()
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(STOP_SECONDS)
-            finally:  # also reached by a second Ctrl-C
-                process.kill()
-                process.wait()
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(STOP_SECONDS)
+        finally:  # also reached by a second Ctrl-C
+            process.kill()
+            process.wait()
 
 
 def _exit_error(role: str, code: int) -> StartupError:

@@ -1,54 +1,22 @@
 """Groups of options that several commands share."""
 
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass, replace
-from typing import Annotated, Any
+from dataclasses import dataclass, field, replace
+from typing import Annotated
 
 from typer import Option
 
 from drafter_svc.settings import NGRAM, DrafterSettings, LookupSettings, Method, TreeLimits
 from draftwire.errors import DraftwireError
 from draftwire.sampling.settings import Sampling
-from draftwire.settings import Dtype, ModelSettings
-from draftwire_cli.listening import ListeningOptions
-from verifier_svc.settings import Overlap, VerifierSettings
+from draftwire.settings import ModelSettings
+from verifier_svc.settings import Overlap, OverlapOption, VerifierSettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PRIVATE_PORTS = VerifierSettings(ModelSettings(), port=0, draft_port=0, http_port=0)
 
 Model = Annotated[str, Option(help="The target: a hub name or a folder.")]
-OverlapOption = Annotated[
-    Overlap, Option(help="Draft while the target runs. auto does, if they share no core or GPU.")
-]
 Raw = Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")]
-
-
-@dataclass(frozen=True)
-class ModelOptions:
-    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
-    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = ModelSettings.device
-    dtype: Annotated[Dtype, Option(help="How weights are held; auto rounds nothing.")] = Dtype.AUTO
-    max_context: Annotated[
-        int | None, Option(help="The most tokens in a sequence. By default, the model's limit.")
-    ] = None
-    max_batch: Annotated[int, Option(help="The most sequences at once.")] = ModelSettings.max_batch
-    memory_fraction: Annotated[
-        float | None,
-        Option(help="The share of the memory left free by the weights that KV may take: 0.4."),
-    ] = None
-    prefill_chunk: Annotated[
-        int | None, Option(help="Prompt tokens in one pass: 96 on a CPU, and 1024 on a GPU.")
-    ] = None
-    prefix_cache: Annotated[bool, Option(help="Reuse the KV of earlier prompts and answers.")] = (
-        ModelSettings.prefix_cache
-    )
-    step_timeout: Annotated[
-        float, Option(help="Seconds until a step is taken to hang, which ends the service.")
-    ] = ModelSettings.step_timeout
-
-    def settings(self, name: str) -> ModelSettings:
-        return ModelSettings(name, **vars(self))
 
 
 @dataclass(frozen=True)
@@ -70,20 +38,7 @@ class DraftingOptions:
         list[int] | None,
         Option(help="Give a head the target's state after this many layers. Repeatable."),
     ] = None
-    max_depth: Annotated[int, Option(help="The most levels in a tree.")] = TreeLimits.max_depth
-    max_children: Annotated[int, Option(help="The most children of a node; 1 gives a chain.")] = (
-        TreeLimits.max_children
-    )
-    max_nodes: Annotated[
-        int | None,
-        Option(help="The most nodes in a tree: 32, or depth + children - 1 for a fixed budget."),
-    ] = None
-    min_score: Annotated[
-        float, Option(help="Leave out nodes whose estimated chance of acceptance is lower.")
-    ] = TreeLimits.min_score
-    fixed_budget: Annotated[
-        bool, Option("--fixed-budget", help="Fill trees to these limits, whether or not it pays.")
-    ] = TreeLimits.fixed_budget
+    limits: TreeLimits = field(default_factory=TreeLimits)
     int8_draft: Annotated[bool, Option(help="On a CPU, round the draft's weights to 8 bits.")] = (
         True
     )
@@ -105,9 +60,7 @@ class DraftingOptions:
             feature_layers=tuple(self.feature_layer or ()),
             lookup=LookupSettings(shortest, longest),
             with_lookup=self.lookup,
-            limits=TreeLimits(
-                self.max_depth, self.max_children, self.max_nodes, self.min_score, self.fixed_budget
-            ),
+            limits=self.limits,
         )
 
 
@@ -128,28 +81,29 @@ class PairOptions:
     in_process: Annotated[
         bool, Option("--in-process", help="Run the drafter inside the verifier's process.")
     ] = False
-    target: ModelOptions
+    target: ModelSettings
     drafting: DraftingOptions
 
     def __post_init__(self) -> None:
         if self.in_process and self.overlap == Overlap.ON:
             raise DraftwireError("--overlap on needs two processes, and --in-process has one")
 
-    def verifier(self, listening: ListeningOptions) -> VerifierSettings:
-        return listening.settings(self.target.settings(self.model), self.overlap)
+    def verifier(self, listening: VerifierSettings = PRIVATE_PORTS) -> VerifierSettings:
+        model = replace(self.target, name=self.model)
+        return replace(listening, model=model, overlap=self.overlap)
 
     def drafter(self) -> DrafterSettings:
         is_default = self.model == DEFAULT_MODEL and self.drafting.method in (None, Method.MODEL)
         name = self.draft_model or (DEFAULT_DRAFT_MODEL if is_default else "")
         # The draft keeps its own context limit, which may be below the target's.
         device = self.draft_device or self.target.device
-        options = replace(
-            self.target, revision=self.draft_revision, device=device, max_context=None
+        draft = replace(
+            self.target, name=name, revision=self.draft_revision, device=device, max_context=None
         )
-        return self.drafting.settings(options.settings(name), self.target.settings(self.model))
+        return self.drafting.settings(draft, self.verifier().model)
 
 
-DEFAULT_PAIR = PairOptions(target=ModelOptions(), drafting=DraftingOptions())
+DEFAULT_PAIR = PairOptions(target=ModelSettings(), drafting=DraftingOptions())
 
 
 @dataclass(frozen=True)
@@ -166,35 +120,3 @@ class FilterOptions:
 
 
 Temperature = Annotated[float, Option(help="0 is greedy.")]
-
-
-def ungrouped(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer the fields of a command's dataclass parameters as options of their own."""
-
-    def leaves(group: Callable[..., Any]) -> list[inspect.Parameter]:
-        return [
-            leaf.replace(kind=leaf.KEYWORD_ONLY)
-            for each in inspect.signature(group).parameters.values()
-            for leaf in (leaves(each.annotation) if _is_group(each) else [each])
-        ]
-
-    def call(group: Callable[..., Any], values: dict[str, Any]) -> Any:
-        return group(
-            **{
-                name: call(each.annotation, values) if _is_group(each) else values[name]
-                for name, each in inspect.signature(group).parameters.items()
-            }
-        )
-
-    def flat(**values: Any) -> None:
-        call(command, values)
-
-    parameters = leaves(command)
-    flat.__name__, flat.__doc__ = command.__name__, command.__doc__
-    flat.__annotations__ = {each.name: each.annotation for each in parameters}
-    vars(flat)["__signature__"] = inspect.Signature(parameters)
-    return flat
-
-
-def _is_group(parameter: inspect.Parameter) -> bool:
-    return is_dataclass(parameter.annotation)

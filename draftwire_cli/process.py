@@ -1,18 +1,18 @@
 """Runs one service as the whole of a process.
 
-`python -m draftwire_cli.process` is how the launcher starts one. It reads its settings from
-standard input, writes its status to standard output, and stops when its input closes, so that
-it cannot outlive the launcher, however that ends.
+`python -m draftwire_cli.process PIPE` is how the launcher starts one. It reads its settings from
+that descriptor, writes its status to it, and stops when it closes, so that it cannot outlive the
+launcher, however that ends.
 """
 
 import asyncio
 import logging
 import os
-import pickle
 import signal
 import sys
 import threading
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from typing import NoReturn
 
 import uvloop
@@ -75,21 +75,22 @@ async def _serve(settings: Settings, report: Report) -> None:
 
 
 def _run_for_launcher() -> NoReturn:
-    settings, log_level = pickle.load(sys.stdin.buffer)
-    # Libraries print too, so the launcher's pipe moves to a descriptor of its own.
-    pipe = os.dup(sys.stdout.fileno())
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    pipe = Connection(int(sys.argv[1]))
 
-    def tell(news: Status | DraftwireError) -> None:
+    def tell(status: Status | DraftwireError) -> None:
         try:
-            os.write(pipe, pickle.dumps(news))
-        except BrokenPipeError:
+            pipe.send(status)
+        except ConnectionError:
             os._exit(1)
 
     def stop_with_launcher() -> None:
-        sys.stdin.buffer.read()
+        pipe.poll(None)  # nothing more is sent, so this returns when the other end closes
         os.kill(os.getpid(), signal.SIGTERM)
 
+    try:
+        settings, log_level = pipe.recv()
+    except EOFError:
+        os._exit(1)
     threading.Thread(target=stop_with_launcher, daemon=True).start()
     os._exit(run_service(settings, log_level=log_level, report=tell, fail=tell))
 

@@ -15,7 +15,7 @@ from draftwire.distributed.rank import Rank
 from draftwire.errors import DraftwireError, StartupError
 from draftwire.serving.hardware import own_cores
 from draftwire.settings import require_range
-from draftwire_cli.launcher import News, child
+from draftwire_cli.launcher import Reports, child
 from verifier_svc.settings import VerifierSettings
 from verifier_svc.sharded import Sharded
 
@@ -51,18 +51,20 @@ def _local_ranks(settings: VerifierSettings, count: int) -> Iterator[Rank]:
         os.environ.setdefault(variable, socket.if_indextoname(1))
     listener = socket.create_server(("127.0.0.1", 0))
     first = Rank(0, count, 0, count, listener.getsockname()[1], listener.detach())
-    news: News = queue.SimpleQueue()
+    reports: Reports = queue.SimpleQueue()
 
     def listen() -> None:
         while True:
-            other, status = news.get()
+            other, status = reports.get()
             if isinstance(other, Sharded) and isinstance(status, DraftwireError):
                 first.lose(f"rank {other.rank.index}: {status}")
 
     with ExitStack() as children:
         for index in range(1, count):
             rank = replace(first, index=index, local_index=index, listener=None)
-            process = children.enter_context(child(Sharded(settings, rank), logging.WARNING, news))
+            process = children.enter_context(
+                child(Sharded(settings, rank), logging.WARNING, reports)
+            )
             children.callback(process.kill)  # it has nothing to save, and may be stuck
         threading.Thread(target=listen, daemon=True).start()
         yield first

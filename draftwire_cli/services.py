@@ -8,21 +8,27 @@ from typing import Annotated
 
 from typer import Option
 
-from drafter_svc.settings import DrafterSettings
+from drafter_svc.settings import DrafterPorts, DrafterSettings
 from draftwire.settings import ModelSettings
 from draftwire_cli import options
-from draftwire_cli.access import ClientCa, DiallingOptions, DraftTokenOptions, serving_tls
+from draftwire_cli.access import (
+    AccessOptions,
+    ClientCa,
+    DiallingOptions,
+    DraftTokenOptions,
+    serving_tls,
+)
 from draftwire_cli.launcher import launch
-from draftwire_cli.listening import Host, ListeningOptions
 from draftwire_cli.process import Settings, run_service
 from draftwire_cli.ranks import own_part
 from draftwire_cli.terminal import console, show_error
 from verifier_svc.settings import VerifierSettings
 
 
-def serve(*, pair: options.PairOptions, listening: ListeningOptions) -> None:
+def serve(*, pair: options.PairOptions, listening: VerifierSettings, access: AccessOptions) -> None:
     """Run a verifier and a drafter as two processes unless --in-process is given."""
-    listening = replace(listening, draft_host=listening.draft_host or VerifierSettings.host)
+    draft_host = listening.draft_host or VerifierSettings.host
+    listening = replace(listening, draft_host=draft_host, access=access.settings())
     settings = pair.verifier(listening), pair.drafter()
     launching = launch(*settings, in_process=pair.in_process, log_level=logging.INFO)
     with suppress(KeyboardInterrupt), launching as services:
@@ -39,15 +45,15 @@ def serve(*, pair: options.PairOptions, listening: ListeningOptions) -> None:
 def verifier(
     *,
     model: options.Model = options.DEFAULT_MODEL,
-    target: options.ModelOptions,
-    listening: ListeningOptions,
-    overlap: options.OverlapOption = VerifierSettings.overlap,
+    own: VerifierSettings,
+    access: AccessOptions,
     tensor_parallel: Annotated[
         int, Option(help="Split the target over this many GPUs, or processes on a CPU.")
     ] = 1,
 ) -> None:
     """Serve the target model. It decodes plainly until a drafter attaches."""
-    with own_part(listening.settings(target.settings(model), overlap), tensor_parallel) as settings:
+    own = replace(own, model=replace(own.model, name=model), access=access.settings())
+    with own_part(own, tensor_parallel) as settings:
         status = _run(settings)
     os._exit(status)
 
@@ -67,23 +73,17 @@ def drafter(
     ] = None,
     target_revision: Annotated[str | None, Option(help="--revision for --model.")] = None,
     drafting: options.DraftingOptions,
-    draft: options.ModelOptions,
-    host: Host = DrafterSettings.host,
-    port: Annotated[int, Option(help="For health checks; 0 picks a free one.")] = (
-        DrafterSettings.port
-    ),
-    http_port: Annotated[
-        int | None, Option(help="For /health and /metrics. By default there is none.")
-    ] = DrafterSettings.http_port,
+    draft: ModelSettings,
+    ports: DrafterPorts,
     token: DraftTokenOptions,
     dialling: DiallingOptions,
     client_ca: ClientCa = None,
 ) -> None:
     """Guess tokens for one verifier or several."""
     target = ModelSettings(model, target_revision) if model else None
-    settings = drafting.settings(draft.settings(draft_model), target)
+    settings = drafting.settings(replace(draft, name=draft_model), target)
     tls = serving_tls(dialling.tls_cert, dialling.tls_key, client_ca)
-    settings = replace(settings, host=host, port=port, http_port=http_port, tls=tls)
+    settings = replace(settings, ports=ports, tls=tls)
     settings = replace(settings, verifiers=tuple(verifier or settings.verifiers))
     os._exit(_run(replace(settings, verifier_tls=dialling.settings(), token=token.secret())))
 

@@ -10,7 +10,6 @@ from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElaps
 
 from draftwire.serving.service import Status
 from draftwire_cli.launcher import Services, launch
-from draftwire_cli.listening import PRIVATE_PORTS
 from draftwire_cli.options import PairOptions
 from draftwire_cli.process import Settings, role_of
 
@@ -29,7 +28,7 @@ def show_error(error: object) -> None:
 @contextmanager
 def launch_with_progress(pair: PairOptions) -> Iterator[Services]:
     """Starts private services. Each gets a live line, or a line a stage without a terminal."""
-    verifier, drafter = pair.verifier(PRIVATE_PORTS), pair.drafter()
+    verifier, drafter = pair.verifier(), pair.drafter()
     columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     lines: dict[str, TaskID] = {}

@@ -1,39 +1,47 @@
-"""How large a request may be. Each field is the option of the same name."""
+"""How large a request may be."""
 
 import json
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Annotated
 
 from draftwire.errors import RequestError
 from draftwire.protocol.generation import Request
 from draftwire.sampling.guide import Guide
-from draftwire.settings import require_range
+from draftwire.settings import Option, flag, require_ranges
 
 SALT_LENGTH = 1024
 
 
 @dataclass(frozen=True)
 class Limits:
-    max_queue: int = 1024
-    max_request_bytes: int = 4 << 20
-    max_prompt_tokens: int | None = None
-    max_messages: int = 4096
-    max_samples: int = 128
-    max_logprobs: int = 20
-    max_stops: int = 64
-    max_stop_length: int = 1024
-    max_listed_tokens: int = 1024
-    max_guide_length: int = 1 << 20
-    max_schema_depth: int = 64
+    max_queue: Annotated[int, Option("The most samples that wait beyond --max-batch.", 0)] = 1024
+    max_request_bytes: Annotated[int, Option("The largest gRPC message or HTTP body.", 1)] = 4 << 20
+    max_prompt_tokens: Annotated[
+        int | None, Option("The longest prompt. By default, what the context holds.", 1)
+    ] = None
+    max_messages: Annotated[int, Option("The most messages in a conversation.", 1)] = 4096
+    max_samples: Annotated[int, Option("The most answers to a request.", 1)] = 128
+    max_logprobs: Annotated[int, Option("The most alternatives beside a token.", 0)] = 20
+    max_stops: Annotated[int, Option("The most stop strings.", 0)] = 64
+    max_stop_length: Annotated[int, Option("The most characters in a stop string.", 1)] = 1024
+    max_listed_tokens: Annotated[
+        int, Option("The most tokens in logit_bias, and in stop_token_ids.", 1)
+    ] = 1024
+    max_guide_length: Annotated[
+        int, Option("The most characters in a schema, a regex or all choices.", 0)
+    ] = 1 << 20
+    max_schema_depth: Annotated[
+        int, Option("The deepest nesting of a schema's objects and arrays.", 1)
+    ] = 64
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            may_be_off = name in ("max_queue", "max_logprobs", "max_stops", "max_guide_length")
-            require_range(_option(name), value, 0 if may_be_off else 1)
+        require_ranges(self)
 
     def require(self, what: str, amount: int, name: str) -> None:
         if (limit := getattr(self, name)) is not None and amount > limit:
-            raise RequestError(f"{what} must be at most {limit} ({_option(name)}), not {amount}")
+            raise RequestError(f"{what} must be at most {limit} ({flag(name)}), not {amount}")
 
     def check(self, request: Request) -> None:
         """All but the prompt, and the count of samples, which is taken over a whole call."""
@@ -64,8 +72,12 @@ class Limits:
                 raise RequestError("the schema nests far beyond --max-schema-depth") from None
 
 
-def _option(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+def require_tokens(field: str, tokens: Collection[int], vocab_size: int) -> None:
+    for token in (min(tokens), max(tokens)) if tokens else ():
+        if not 0 <= token < vocab_size:
+            raise RequestError(
+                f"token id {token} in {field} is outside the vocabulary of {vocab_size}"
+            )
 
 
 def _depth(value: object) -> int:

@@ -8,14 +8,14 @@ from random import Random, SystemRandom
 from typing import TYPE_CHECKING
 
 from draftwire.distributed.rank import Rank
-from draftwire.serving.model_thread import ModelThread, Turn
+from draftwire.serving.model_thread import ModelThread, Step
 from draftwire.serving.service import Report, Status, first_to_end
 from verifier_svc.api.admission import Admission
 from verifier_svc.api.verifier import Verifier
 from verifier_svc.settings import VerifierSettings
 
 if TYPE_CHECKING:
-    from verifier_svc.engine.engine import Engine
+    from verifier_svc.loop import EngineLoop
 
 log = logging.getLogger(__name__)
 
@@ -24,14 +24,14 @@ async def serve(
     settings: VerifierSettings,
     report: Report,
     random: Random | None = None,
-    turn_of: "Callable[[Engine], Turn]" = attrgetter("turn"),
+    step_of: "Callable[[EngineLoop], Step]" = attrgetter("step"),
     stop: asyncio.Event | None = None,
     rank: Rank | None = None,
 ) -> None:
     """Serves until cancelled, or until `stop` is set and the live calls have had their grace.
 
-    `random` gives unseeded requests their randomness. `turn_of` runs on the model thread once the
-    target has loaded, and may add work to its turns. With `rank`, this is rank 0 of the target.
+    `random` gives unseeded requests their randomness. `step_of` runs on the model thread once the
+    target has loaded, and may add work to its steps. With `rank`, this is rank 0 of the target.
     """
     # aiohttp and the OpenTelemetry SDK are slow to import, for a client.
     from draftwire.telemetry.providers import Telemetry
@@ -43,26 +43,27 @@ async def serve(
     loaded: asyncio.Future[Verifier] = asyncio.get_running_loop().create_future()
     ports = Ports(settings, loaded, telemetry)
 
-    def load() -> tuple[Verifier, Turn]:
+    def load() -> tuple[Verifier, Step]:
         # These import torch and transformers, which takes seconds.
         from draftwire.models.runner import ModelRunner
         from verifier_svc.engine.engine import Engine
+        from verifier_svc.loop import EngineLoop
 
         target = ModelRunner(settings.model, lambda text: report(Status(text)), rank=rank)
-        engine = Engine(target, settings, random or SystemRandom())
-        engine.on_step = EngineMetrics(telemetry, engine).record
-        return Verifier(engine, thread, admission, settings.limits), turn_of(engine)
+        loop = EngineLoop(Engine(target, settings, random or SystemRandom()), settings)
+        loop.on_step = EngineMetrics(telemetry, loop).record
+        return Verifier(loop, thread, admission, settings.limits), step_of(loop)
 
     async def work(addresses: dict[str, str]) -> None:
         log.info("loading %s", settings.model.name)
-        verifier, turn = await thread.load(load)
+        verifier, step = await thread.load(load)
         loaded.set_result(verifier)
         await ports.set_serving()
         clients, drafters, http = addresses.values()
         log.info("serving clients on %s and drafters on %s", clients, drafters)
         log.info("serving the OpenAI API on http%s://%s/v1", "s" * bool(settings.access.tls), http)
         report(Status("ready", ready=True))
-        await thread.run(turn)
+        await thread.run(step)
 
     async def drain() -> None:
         await (stop or asyncio.Event()).wait()

@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import combinations
+from typing import Annotated
 
 from draftwire.errors import StartupError
 from draftwire.serving.secret import Secret
 from draftwire.serving.tls import Tls
-from draftwire.settings import ModelSettings, require_range
+from draftwire.settings import PORTS, Host, ModelSettings, Option, flag, require_ranges
 from verifier_svc.limits import Limits
 
 WEEK = 7 * 24 * 3600  # gRPC takes times as 32-bit milliseconds
@@ -19,6 +20,11 @@ class Overlap(StrEnum):
     AUTO = "auto"  # if they share no core and no GPU
     ON = "on"
     OFF = "off"
+
+
+OverlapOption = Annotated[
+    Overlap, Option("Draft while the target runs. auto does, if they share no core or GPU.")
+]
 
 
 @dataclass(frozen=True)
@@ -45,18 +51,30 @@ class Access:
 @dataclass(frozen=True)
 class VerifierSettings:
     model: ModelSettings
-    host: str = "127.0.0.1"
-    port: int = 50051
-    draft_host: str | None = None  # by default, `host`
-    draft_port: int = 50052
+    host: Host = "127.0.0.1"
+    port: Annotated[int, Option("For clients; 0 picks a free one.", *PORTS)] = 50051
+    http_port: Annotated[int, Option("For the OpenAI API, /health and /metrics.", *PORTS)] = 8000
+    draft_host: Annotated[
+        str | None, Option("The draft port's address: --host, or for serve, loopback.")
+    ] = None
+    draft_port: Annotated[int, Option("For drafters, which see every prompt.", *PORTS)] = 50052
     draft_socket: str = ""  # a further address for drafters, with no TLS: "unix:PATH"
-    http_port: int = 8000
-    draft_timeout: float = 10.0
-    overlap: Overlap = Overlap.AUTO
-    max_step_spans: int = 128
-    shutdown_grace: float = 30.0
-    keepalive: float = 60.0
-    max_connection_age: float | None = None
+    draft_timeout: Annotated[
+        float, Option("Seconds to wait for a tree before dropping its drafter.", 0.01, 3600)
+    ] = 10.0
+    overlap: OverlapOption = Overlap.AUTO
+    shutdown_grace: Annotated[
+        float, Option("Seconds that live requests get to end, after SIGTERM.", 0, WEEK)
+    ] = 30.0
+    keepalive: Annotated[
+        float, Option("Seconds until a silent gRPC client is pinged, and then dropped.", 1, WEEK)
+    ] = 60.0
+    max_connection_age: Annotated[
+        float | None, Option("Seconds until a gRPC client is told to connect anew.", 1, WEEK)
+    ] = None
+    max_step_spans: Annotated[
+        int, Option("Trace this many steps of a request, and after them only slow ones.", 0)
+    ] = 128
     limits: Limits = field(default_factory=Limits)
     access: Access = field(default_factory=Access)
 
@@ -65,18 +83,8 @@ class VerifierSettings:
         return self.model.name
 
     def __post_init__(self) -> None:
-        require_range("--draft-timeout", self.draft_timeout, 0.01, 3600)
-        require_range("--max-step-spans", self.max_step_spans, 0)
-        require_range("--shutdown-grace", self.shutdown_grace, 0, WEEK)
-        require_range("--keepalive", self.keepalive, 1, WEEK)
-        require_range("--max-connection-age", self.max_connection_age, 1, WEEK)
-        ports = {
-            "--port": self.port,
-            "--draft-port": self.draft_port,
-            "--http-port": self.http_port,
-        }
-        for option, port in ports.items():
-            require_range(option, port, 0, 65535)
+        require_ranges(self)
+        ports = {flag(name): getattr(self, name) for name in ("port", "draft_port", "http_port")}
         for one, other in combinations(ports, 2):
             if ports[one] == ports[other] != 0:
                 raise StartupError(f"{one} and {other} must differ, but both are {ports[one]}")

@@ -15,18 +15,16 @@ from draftwire import Request, RequestError
 from draftwire.models.runner import ModelRunner
 from draftwire.protocol.speculation import Hello
 from draftwire.settings import ModelSettings
+from tests.support.llamas import tolerance
 from verifier_svc.api.prompts import encode_prompt
 from verifier_svc.engine.engine import Engine
-from verifier_svc.engine.sequence import Progress, Sequence
+from verifier_svc.engine.sequence import Sequence, StepOutput
+from verifier_svc.loop import EngineLoop
 from verifier_svc.settings import VerifierSettings
-from verifier_svc.speculation.connection import Dismissal, Link, welcome_of
+from verifier_svc.speculation.connection import Dismissal, DrafterConnection
+from verifier_svc.speculation.handshake import welcome_of
 
 Answer = tuple[list[int], int]  # all of a sequence's tokens, and how many are its prompt
-
-
-def tolerance(dtype: torch.dtype) -> float:
-    """How far two runs may disagree on a logit, as a share of the largest one of its row."""
-    return max(4 * torch.finfo(dtype).eps, 1e-4)
 
 
 def generate(
@@ -34,29 +32,30 @@ def generate(
 ) -> list[Answer]:
     """Answers the requests in one batch."""
     target = ModelRunner(settings)
-    engine = Engine(target, VerifierSettings(settings, draft_timeout=3600), Random(0))
+    verifier = VerifierSettings(settings, draft_timeout=3600)
+    loop = EngineLoop(engine := Engine(target, verifier, Random(0)), verifier)
     drafter = ModelDrafter(ModelRunner(draft.model, draft=True), draft.limits)
     inbox: list[Any] = []
     hello = Hello("", drafter.max_context, len(requests), draft.limits.nodes, fixed_budget=True)
-    link = Link("in process", hello, inbox.append)
-    send = partial(engine.drafters.receive, link)
+    connection = DrafterConnection("in process", hello, inbox.append, engine.scheduler)
+    send = partial(loop.drafters.receive, connection)
     drafting = DrafterEngine(drafter, hello, None)
     session = drafting.new_session(welcome_of(target), send, np.random.default_rng(0))
     drafting.attach(session)
-    engine.drafters.attach(link)
+    loop.drafters.attach(connection)
 
     sequences: list[Sequence] = []
-    steps: list[Progress | RequestError] = []
+    steps: list[StepOutput | RequestError] = []
     limits = {"vocab_size": target.vocab_size, "max_context": target.max_context}
     for request in requests:
         prompt = encode_prompt(request.prompt, target.checkpoint.tokenizer, **limits)
         sequences.append(engine.new_sequence(prompt, request, steps.append))
         engine.scheduler.add(sequences[-1])
-    while engine.turn() is not None:
+    while loop.step() is not None:
         while inbox:
-            if isinstance(news := inbox.pop(0), Dismissal):
-                raise RuntimeError(news.reason)
-            session.receive(news)
+            if isinstance(events := inbox.pop(0), Dismissal):
+                raise RuntimeError(events.reason)
+            session.receive(events)
         while drafting.work():
             pass
     if failures := [each for each in steps if isinstance(each, RequestError)]:

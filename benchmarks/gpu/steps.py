@@ -30,7 +30,7 @@ def measure(gpu: Gpu, settings: ModelSettings, context: int, repeats: int) -> It
         moves = table.keep(tree.path_to(len(tree) - 1))
 
         def run() -> None:
-            runner.device.sampler.verify(runner.forward([span]), [tree], draws)
+            runner.backend.sampler.verify(runner.forward([span]), [tree], draws)
             runner.move([moves])
 
         return run

@@ -63,13 +63,13 @@ def measure(
 @contextmanager
 def _service(settings: Settings, in_models: Any, on_host: bool) -> Iterator[dict[str, str]]:
     """Gives the service's addresses once it is ready."""
-    news, theirs = SPAWN.Pipe(duplex=False)
+    reports, theirs = SPAWN.Pipe(duplex=False)
     process = SPAWN.Process(target=_serve, args=(settings, in_models, on_host, theirs), daemon=True)
     process.start()
     theirs.close()
     try:
         addresses: dict[str, str] = {}
-        while not isinstance(status := news.recv(), Exception) and not status.ready:
+        while not isinstance(status := reports.recv(), Exception) and not status.ready:
             addresses |= status.addresses
         if isinstance(status, Exception):
             raise status
@@ -79,7 +79,7 @@ def _service(settings: Settings, in_models: Any, on_host: bool) -> Iterator[dict
         process.join()
 
 
-def _serve(settings: Settings, in_models: Any, on_host: bool, news: Connection) -> None:
+def _serve(settings: Settings, in_models: Any, on_host: bool, reports: Connection) -> None:
     if on_host:
         host.install()
     replay = CudaModel.replay
@@ -94,4 +94,4 @@ def _serve(settings: Settings, in_models: Any, on_host: bool, news: Connection) 
         return logits
 
     CudaModel.replay = timed  # type: ignore[assignment,method-assign]  # this process is ours
-    os._exit(run_service(settings, log_level=logging.ERROR, report=news.send, fail=news.send))
+    os._exit(run_service(settings, log_level=logging.ERROR, report=reports.send, fail=reports.send))

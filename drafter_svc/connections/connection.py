@@ -28,7 +28,7 @@ OPTIONS = (
 )
 
 
-class VerifierLink:
+class VerifierConnection:
     """`name` is the HOST:PORT that led to `address`, and that a certificate must be for."""
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Keeps one link to each address that --verifier stands for."""
+"""Keeps one connection to each address that --verifier stands for."""
 
 import asyncio
 import logging
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NoReturn
 
-from drafter_svc.connections.connection import VerifierLink
+from drafter_svc.connections.connection import VerifierConnection
 from draftwire.errors import StartupError
 from draftwire.serving.service import Report, Status, join_address
 
@@ -27,11 +27,13 @@ async def addresses_of(name: str) -> set[str]:
 
 
 class Verifiers:
-    def __init__(self, names: Iterable[str], dial: Callable[[str, str], VerifierLink]) -> None:
+    def __init__(
+        self, names: Iterable[str], dial: Callable[[str, str], VerifierConnection]
+    ) -> None:
         """`dial` gets an address, and the name that led to it."""
         self._addresses: dict[str, set[str] | None] = dict.fromkeys(names)  # None until first tried
         self._dial = dial
-        self._links: dict[str, tuple[VerifierLink, asyncio.Task[NoReturn]]] = {}
+        self._connections: dict[str, tuple[VerifierConnection, asyncio.Task[NoReturn]]] = {}
         self._changed = asyncio.Event()
 
     async def run(self, report: Report) -> NoReturn:
@@ -40,15 +42,17 @@ class Verifiers:
         try:
             while True:
                 self._update()
-                links = [link for link, _ in self._links.values()]
-                if all(self._addresses.values()) and all(link.refusal for link in links):
-                    raise StartupError(links[0].refusal)
-                ready = any(link.is_drafting for link in links)
+                connections = [connection for connection, _ in self._connections.values()]
+                if all(self._addresses.values()) and all(
+                    connection.refusal for connection in connections
+                ):
+                    raise StartupError(connections[0].refusal)
+                ready = any(connection.is_drafting for connection in connections)
                 report(Status("ready" if ready else "waiting for the verifier", ready=ready))
                 await self._changed.wait()
                 self._changed.clear()
         finally:
-            tasks = [*resolving, *(task for _, task in self._links.values())]
+            tasks = [*resolving, *(task for _, task in self._connections.values())]
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
@@ -68,16 +72,16 @@ class Verifiers:
 
     def _update(self) -> None:
         wanted = {each: name for name, found in self._addresses.items() for each in found or ()}
-        for address, (link, task) in list(self._links.items()):
+        for address, (connection, task) in list(self._connections.items()):
             if task.done():
                 task.result()
             # A verifier that is stopping leaves DNS first, and its last answers still take trees.
-            if address not in wanted and not link.is_drafting:
+            if address not in wanted and not connection.is_drafting:
                 log.info("forgot the verifier at %s", address)
                 task.cancel()
-                del self._links[address]
-        for address in wanted.keys() - self._links.keys():
-            link = self._dial(address, wanted[address])
-            task = asyncio.create_task(link.run(self._changed.set))
+                del self._connections[address]
+        for address in wanted.keys() - self._connections.keys():
+            connection = self._dial(address, wanted[address])
+            task = asyncio.create_task(connection.run(self._changed.set))
             task.add_done_callback(lambda _: self._changed.set())
-            self._links[address] = link, task
+            self._connections[address] = connection, task

@@ -1,4 +1,4 @@
-"""The drafter's turn: one batch of the trees that are due, for all verifiers, else other work."""
+"""The drafter's step: one batch of the trees that are due, for all verifiers, else other work."""
 
 import time
 from collections import defaultdict
@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from drafter_svc.engine.session import Compile, Send, Session
-from drafter_svc.methods.base import Drafter, Sequence
+from drafter_svc.methods.base import Drafter
+from drafter_svc.tree.sequence import Phase, Sequence
 from drafter_svc.work import Observer, Work
 from draftwire.protocol.speculation import Crowding, DrafterEvent, Hello, Welcome
 
@@ -20,7 +21,7 @@ class _Place(NamedTuple):
 
 
 _Batch = dict[Sequence, _Place]
-_News = dict[Session, list[DrafterEvent]]
+_Events = dict[Session, list[DrafterEvent]]
 
 
 class Engine:
@@ -57,8 +58,8 @@ class Engine:
         """Any thread may ask."""
         return sum(len(each.sequences) for each in list(self._sessions))
 
-    def turn(self) -> float | None:
-        """Returns how long to wait for news, as a ModelThread takes it."""
+    def step(self) -> float | None:
+        """Returns how long to wait for events, as a ModelThread takes it."""
         if self.work():
             return 0
         return GRAMMAR_POLL if any(each.compiling for each in self._sessions) else None
@@ -84,8 +85,9 @@ class Engine:
             for session in self._sessions
             for sequence_id, sequence in session.workable().items()
         }
-        due = [each for each in places if each.due]
-        behind = (each for each in places if not each.ready and self.drafter.can_catch_up(each))
+        due = [each for each in places if each.phase is Phase.DUE]
+        new = (each for each in places if each.phase is Phase.PREFILLING)
+        behind = filter(self.drafter.can_prefill, new)
         chosen = due or sorted(behind, key=lambda each: len(each.tokens))  # the shortest first
         if not chosen:
             return any(session.work_ahead() for session in self._sessions)
@@ -94,24 +96,24 @@ class Engine:
         for session, sequence_id in (places[each] for each in chosen if each not in batch):
             session.decline(sequence_id)
 
-        news: _News = defaultdict(list)
-        work = self._draft(batch, start, news) if due else self._catch_up(batch, start, news)
-        for session, events in news.items():
+        outgoing: _Events = defaultdict(list)
+        work = self._draft(batch, start, outgoing) if due else self._prefill(batch, start, outgoing)
+        for session, events in outgoing.items():
             session.send(events)
         self.observer.worked(work)
         return True
 
-    def _draft(self, batch: _Batch, start: float, news: _News) -> Work:
+    def _draft(self, batch: _Batch, start: float, outgoing: _Events) -> Work:
         trees = self.drafter.draft(list(batch))
         work = Work("draft", start, time.perf_counter(), len(batch))
         for (session, sequence_id), tree in zip(batch.values(), trees, strict=True):
-            news[session].append(session.drafted(sequence_id, tree, work))
+            outgoing[session].append(session.drafted(sequence_id, tree, work))
         return work
 
-    def _catch_up(self, batch: _Batch, start: float, news: _News) -> Work:
-        done = self.drafter.catch_up(list(batch))
+    def _prefill(self, batch: _Batch, start: float, outgoing: _Events) -> Work:
+        done = self.drafter.prefill(list(batch))
         work = Work("prefill", start, time.perf_counter(), len(batch))
         for sequence, (session, sequence_id) in batch.items():
-            if ready := session.prefilled(sequence_id, work, caught_up=sequence in done):
-                news[session].append(ready)
+            if ready := session.prefilled(sequence_id, work, is_whole=sequence in done):
+                outgoing[session].append(ready)
         return work

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from drafter_svc.methods.base import Drafter, Sequence
+from drafter_svc.methods.base import Drafter
 from drafter_svc.tree.ahead import Ahead
 from drafter_svc.tree.calibration import Calibration
+from drafter_svc.tree.sequence import Phase, Sequence
 from drafter_svc.work import Observer, Work
 from draftwire.protocol.speculation import (
     Close,
@@ -26,7 +27,7 @@ from draftwire.protocol.speculation import (
     Welcome,
 )
 from draftwire.sampling.guide import Guide
-from draftwire.sampling.processors import Shaper
+from draftwire.sampling.processors import LogitsProcessor
 from draftwire.sampling.tree import ROOT, Tree
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ log = logging.getLogger(__name__)
 Compile = Callable[[Guide], "Future[GrammarState]"]
 Send = Callable[[list[DrafterEvent]], object]
 
-LEARNED_GUESSES = 4
+LEARNED_CANDIDATES = 4
 
 
 class Session:
@@ -101,18 +102,18 @@ class Session:
 
     def drafted(self, sequence_id: int, tree: Tree, work: Work) -> Draft:
         sequence = self.sequences[sequence_id]
-        sequence.due, sequence.tree, sequence.ready, sequence.work = False, tree, True, work
+        sequence.phase, sequence.tree, sequence.work = Phase.IDLE, tree, work
         return Draft(sequence_id, sequence.step, tree, seconds=work.end - work.start)
 
-    def prefilled(self, sequence_id: int, work: Work, *, caught_up: bool) -> Ready | None:
+    def prefilled(self, sequence_id: int, work: Work, *, is_whole: bool) -> Ready | None:
         sequence = self.sequences[sequence_id]
-        sequence.catching_up += (work.end - work.start) / work.sequences
+        sequence.prefill_seconds += (work.end - work.start) / work.sequences
         sequence.work = replace(sequence.work or work, end=work.end)
-        if not caught_up:
+        if not is_whole:
             return None
-        sequence.ready = True
+        sequence.phase = Phase.IDLE
         self._trace(sequence, "")
-        return Ready(sequence_id, sequence.catching_up)
+        return Ready(sequence_id, sequence.prefill_seconds)
 
     def work_ahead(self) -> bool:
         """Does one piece of that work, if there is any."""
@@ -131,8 +132,8 @@ class Session:
 
     def _advance(self, id_: int, sequence: Sequence) -> bool:
         if sequence.early_trees and id_ not in self._ahead:
-            growth = self._drafter.ahead(sequence)
-            self._ahead[id_] = Ahead(sequence, growth) if growth else None
+            method = self._drafter.ahead(sequence)
+            self._ahead[id_] = Ahead(sequence, method) if method else None
         ahead = self._ahead.get(id_)
         if not ahead or ahead.done:
             return False
@@ -151,7 +152,7 @@ class Session:
             if early is not None and not was_sent:
                 seconds = time.perf_counter() - start
                 self.send([Draft(verdict.sequence_id, verdict.step, early, seconds=seconds)])
-        if sequence.ready:
+        if sequence.phase is not Phase.PREFILLING:
             self._trace(sequence, verdict.traceparent)
         if ahead and early is not None:
             sequence.work = Work("ahead", ahead.start, ahead.end)
@@ -159,21 +160,28 @@ class Session:
         self._drafter.rollback(sequence, verdict.path)
 
         count = len(committed)
-        below = sequence.guessed.items() if early is not None else ()
-        sequence.guessed = {path[count:]: each for path, each in below if path[:count] == committed}
+        below = sequence.candidates.items() if early is not None else ()
+        sequence.candidates = {
+            path[count:]: each for path, each in below if path[:count] == committed
+        }
         sequence.tokens += committed
         sequence.step, sequence.tree = verdict.step, early or Tree()
         sequence.budget, sequence.prices = verdict.node_budget, verdict.prices
         sequence.early_trees = verdict.early_trees
-        sequence.due = bool(verdict.node_budget) and early is None
+        if verdict.node_budget and early is None:
+            sequence.phase = Phase.DUE
+        elif sequence.phase is Phase.DUE:
+            sequence.phase = Phase.IDLE
 
     def _learn(self, sequence: Sequence, path: tuple[int, ...], committed: tuple[int, ...]) -> None:
         children = sequence.tree.children()
         for depth, node in enumerate((ROOT, *path)):
-            if guesses := sequence.guessed.get(committed[:depth]):
+            if candidates := sequence.candidates.get(committed[:depth]):
                 # A chosen token is right or wrong even if it was not sent. A drawn one is neither.
-                count = len(children[node]) if guesses.drawn_from else LEARNED_GUESSES
-                self._calibration.learn(guesses, sequence.rules.sampling, count, committed[depth])
+                count = len(children[node]) if candidates.drawn_from else LEARNED_CANDIDATES
+                self._calibration.learn(
+                    candidates, sequence.rules.sampling, count, committed[depth]
+                )
 
     def _open(self, event: Open) -> None:
         [random] = self._random.spawn(1)
@@ -187,7 +195,9 @@ class Session:
             self._calibration,
             traceparent=event.traceparent,
         )
-        sequence.shaper = Shaper(sequence.rules, sequence.tokens, sequence.prompt_length)
+        sequence.processor = LogitsProcessor(
+            sequence.rules, sequence.tokens, sequence.prompt_length
+        )
         if sequence.rules.guide and self._compile:
             self.compiling[event.sequence_id] = self._compile(sequence.rules.guide)
         self._drafter.open(sequence)
@@ -199,4 +209,6 @@ class Session:
                 self.decline(id_)
             else:
                 each, grammar = self.sequences[id_], self.compiling.pop(id_).result()
-                each.shaper = Shaper(each.rules, each.tokens, each.prompt_length, grammar)
+                each.processor = LogitsProcessor(
+                    each.rules, each.tokens, each.prompt_length, grammar
+                )

@@ -1,50 +1,12 @@
 """The interface that every drafting method implements."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from drafter_svc.tree.automaton import Automaton
-from drafter_svc.tree.builder import Guesses
-from drafter_svc.tree.calibration import Calibration
-from drafter_svc.tree.expansion import Growth
-from drafter_svc.work import Work
-from draftwire.protocol.speculation import FeatureNeeds, Prices, Welcome
-from draftwire.sampling.processors import Path, Shaper
-from draftwire.sampling.rules import Rules
+from drafter_svc.tree.expansion import CandidateSource
+from drafter_svc.tree.sequence import Sequence
+from draftwire.protocol.speculation import FeatureNeeds
 from draftwire.sampling.tree import Tree
-
-
-@dataclass(eq=False)
-class Sequence:
-    """The drafter's copy of a sequence. The engine keeps it current, and methods only read it."""
-
-    tokens: list[int]  # committed; the last is the root of the next tree
-    prompt_length: int
-    rules: Rules
-    cache_salt: str
-    random: np.random.Generator  # for the draws of rejection sampling
-    target: Welcome
-    calibration: Calibration  # shared by all of a stream's sequences
-    shaper: Shaper = field(init=False)  # set before a method is asked to work on the sequence
-    lookup: Automaton | None = None  # over `tokens`, if lookup has a say; its own method keeps it
-    step: int = 0
-    budget: int = 0  # this and the next two are the last verdict's
-    prices: Prices | None = None
-    early_trees: int = 0
-    due: bool = False  # whether a tree is
-    tree: Tree = field(default_factory=Tree)  # the last one sent, until its verdict
-    guessed: dict[Path, Guesses] = field(default_factory=dict)  # for the nodes expanded so far
-    ready: bool = False
-    catching_up: float = 0.0  # its share of the seconds
-    traceparent: str = ""  # of its request
-    work: Work | None = None  # what made `tree`, or until it is ready, the catching up so far
-
-    @property
-    def most_nodes(self) -> int:
-        return min(self.budget, len(self.prices.nodes)) if self.prices else self.budget
 
 
 class Drafter(ABC):
@@ -68,19 +30,19 @@ class Drafter(ABC):
         """Gets what `features` asked for: see Features in speculation.proto."""
         raise NotImplementedError
 
-    def can_catch_up(self, sequence: Sequence) -> bool:
-        """False while `catch_up` could only wait for features."""
+    def can_prefill(self, sequence: Sequence) -> bool:
+        """False while `prefill` could only wait for features."""
         return True
 
     @abstractmethod
     def reserve(self, sequence: Sequence) -> bool:
         """Makes room for a sequence's tokens, and for any tree within its budget.
 
-        It precedes `catch_up` and `draft`. After False, the sequence is closed and declined.
+        It precedes `prefill` and `draft`. After False, the sequence is closed and declined.
         """
 
     @abstractmethod
-    def catch_up(self, sequences: list[Sequence]) -> list[Sequence]:
+    def prefill(self, sequences: list[Sequence]) -> list[Sequence]:
         """Does a short piece of work on new sequences, and returns those ready to draft."""
 
     @abstractmethod
@@ -91,8 +53,8 @@ class Drafter(ABC):
         token or on anything drawn after it. TreeBuilder sees to that.
         """
 
-    def ahead(self, sequence: Sequence) -> Growth | None:
-        """Makes room to grow `early_trees` trees below the last one. None if it cannot."""
+    def ahead(self, sequence: Sequence) -> CandidateSource | None:
+        """Makes room to expand `early_trees` trees below the last one. None if it cannot."""
         return None
 
     @abstractmethod

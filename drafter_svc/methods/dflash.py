@@ -6,23 +6,24 @@ from typing import Any
 
 from torch import Tensor
 
-from drafter_svc.methods.base import Sequence
 from drafter_svc.methods.heads.attention import Rows
 from drafter_svc.methods.heads.base import HeadDrafter
 from drafter_svc.methods.heads.formats import checked_taps, draft_vocabulary, layer_config
 from drafter_svc.methods.heads.layers import Layer, LmHead, Parts, windows
 from drafter_svc.methods.heads.tensors import Target, Tensors
+from drafter_svc.methods.neural import rows_by_depth
 from drafter_svc.settings import DrafterSettings
-from drafter_svc.tree.logits import grow_from_block
-from draftwire.backends.base import open_device
-from draftwire.sampling.tree import Tree
+from drafter_svc.tree.sequence import Parent, Sequence
+from draftwire.backends.base import open_backend
 
 
 class DflashDrafter(HeadDrafter):
+    levels_are_free = True
+
     def __init__(
         self, settings: DrafterSettings, config: dict[str, Any], tensors: Tensors, target: Target
     ) -> None:
-        parts = Parts(tensors, layer_config(config, target), open_device(settings.model))
+        parts = Parts(tensors, layer_config(config, target), open_backend(settings.model))
         config = config | (config.get("dflash_config") or {})
         width, vocab = parts.width, target.vocab_size
         target.require("hidden size", width, target.width)
@@ -56,7 +57,7 @@ class DflashDrafter(HeadDrafter):
         settings = replace(settings, limits=replace(settings.limits, max_depth=depth))
         super().__init__(settings, target, parts, layers=layers, taps=taps, embedding=table)
 
-    def absorb(self, features: Tensor, rows: Rows) -> Tensor:
+    def extend(self, features: Tensor, rows: Rows) -> Tensor:
         context = self._context_norm(self._fc(features))
         for layer in self.layers:
             layer.store(context, rows)
@@ -65,7 +66,7 @@ class DflashDrafter(HeadDrafter):
     def tentative_slots(self, sequence: Sequence) -> int:
         return self._block
 
-    def trees(self, states: dict[Sequence, Tensor]) -> list[Tree]:
+    def start_trees(self, states: dict[Sequence, Tensor]) -> None:
         """Every slot sees the whole block, so all of it runs however little is used."""
         spans = []
         for sequence in states:
@@ -77,8 +78,10 @@ class DflashDrafter(HeadDrafter):
         depth = self.limits.max_depth
         used = hidden.view(len(spans), self._block, -1)[:, self._unused : self._unused + depth]
         blocks = self._head(self._norm(used.flatten(0, 1))).view(len(spans), depth, -1)
-        by_sequence = dict(zip(states, blocks, strict=True))
-        return grow_from_block(self.device.sampler, self.limits, by_sequence)
+        self._blocks = dict(zip(states, blocks, strict=True))
+
+    def logits(self, parents: list[Parent]) -> Tensor:
+        return rows_by_depth(self._blocks, parents)
 
 
 def _taps(config: dict[str, Any], own_layers: int, layers: int) -> list[int]:

@@ -11,14 +11,14 @@ from drafter_svc.methods.heads.formats import checked_taps, draft_vocabulary, la
 from drafter_svc.methods.heads.layers import Layer, LmHead, Parts, windows
 from drafter_svc.methods.heads.tensors import Target, Tensors
 from drafter_svc.settings import DrafterSettings
-from draftwire.backends.base import open_device
+from draftwire.backends.base import open_backend
 
 
 class Eagle3Drafter(RecurrentDrafter):
     def __init__(
         self, settings: DrafterSettings, config: dict[str, Any], tensors: Tensors, target: Target
     ) -> None:
-        parts = Parts(tensors, layer_config(config, target), open_device(settings.model))
+        parts = Parts(tensors, layer_config(config, target), open_backend(settings.model))
         width, vocab = parts.width, target.vocab_size
         taps = checked_taps(settings.feature_layers or _taps(config, target.layers), target)
         joined = len(taps) * target.width
@@ -49,7 +49,7 @@ class Eagle3Drafter(RecurrentDrafter):
         table = tensors.take("embed_tokens.weight", vocab, width) if has_own else target.embedding()
         super().__init__(settings, target, parts, layers=layers, taps=taps, embedding=table)
 
-    def absorb(self, features: Tensor, rows: Rows) -> Tensor:
+    def extend(self, features: Tensor, rows: Rows) -> Tensor:
         if norms := self._feature_norms:
             pairs = zip(norms, features.chunk(len(norms), -1), strict=True)
             features = torch.cat([norm(part) for norm, part in pairs], -1)
@@ -64,7 +64,7 @@ class Eagle3Drafter(RecurrentDrafter):
             states = layer(states, rows)
         return self._norm(states) if self._norms_output else states
 
-    def logits(self, states: Tensor) -> Tensor:
+    def project(self, states: Tensor) -> Tensor:
         return self._head(self._scale * (states if self._norms_output else self._norm(states)))
 
 

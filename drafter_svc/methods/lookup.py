@@ -1,10 +1,11 @@
 """`suffix` and `ngram`: guesses that a sequence repeats itself. They need no model."""
 
-from drafter_svc.methods.base import Drafter, Sequence
+from drafter_svc.methods.base import Drafter
 from drafter_svc.settings import LookupSettings, TreeLimits
 from drafter_svc.tree.automaton import Automaton
-from drafter_svc.tree.builder import Guesses
-from drafter_svc.tree.expansion import Growth, Parent
+from drafter_svc.tree.builder import Candidates
+from drafter_svc.tree.expansion import CandidateSource, expand_trees
+from drafter_svc.tree.sequence import Parent, Sequence
 from draftwire.sampling.tree import Tree
 from draftwire.serving.hardware import own_cores
 
@@ -15,10 +16,10 @@ MOST_SKIPPED = 64  # tokens, which the draft model must then take in one pass
 
 class LookupDrafter(Drafter):
     max_context = 2**31 - 1
+    levels_are_free = True
 
     def __init__(self, settings: LookupSettings, limits: TreeLimits) -> None:
-        self.settings, self._limits, self.hardware = settings, limits, own_cores()
-        self._growth = Growth(limits, self._guess, free=True)
+        self.settings, self.limits, self.hardware = settings, limits, own_cores()
 
     def open(self, sequence: Sequence) -> None:
         sequence.lookup = Automaton(self.settings)
@@ -26,7 +27,7 @@ class LookupDrafter(Drafter):
     def reserve(self, sequence: Sequence) -> bool:
         return True
 
-    def catch_up(self, sequences: list[Sequence]) -> list[Sequence]:
+    def prefill(self, sequences: list[Sequence]) -> list[Sequence]:
         room = CHUNK
         for sequence in sequences:
             index = _index(sequence)
@@ -35,10 +36,10 @@ class LookupDrafter(Drafter):
         return [each for each in sequences if len(_index(each)) == len(each.tokens)]
 
     def draft(self, sequences: list[Sequence]) -> list[Tree]:
-        return self._growth.trees(sequences)
+        return expand_trees(self, sequences)
 
-    def ahead(self, sequence: Sequence) -> Growth:
-        return self._growth
+    def ahead(self, sequence: Sequence) -> CandidateSource:
+        return self
 
     def rollback(self, sequence: Sequence, path: tuple[int, ...]) -> None:
         """The automaton holds only committed tokens."""
@@ -46,15 +47,17 @@ class LookupDrafter(Drafter):
     def close(self, sequence: Sequence) -> None:
         sequence.lookup = None
 
-    def _guess(self, parents: list[Parent]) -> list[Guesses]:
-        found = (_current(each).guesses(path, self._limits.max_children) for each, path in parents)
-        return [Guesses([*chances], [*chances.values()], by_lookup=True) for chances in found]
+    def candidates(self, parents: list[Parent]) -> list[Candidates]:
+        found = (
+            _current(each).candidates(path, self.limits.max_children) for each, path in parents
+        )
+        return [Candidates([*chances], [*chances.values()], by_lookup=True) for chances in found]
 
 
 class WithLookup(Drafter):
-    """A neural method whose trees also get lookup's guesses, and which rests during a long match.
+    """A neural method whose trees also get lookup's candidates. A long match skips it.
 
-    The method itself finds those guesses in `Sequence.lookup`.
+    The method itself finds those candidates in `Sequence.lookup`.
     """
 
     def __init__(self, model: Drafter, lookup: LookupDrafter) -> None:
@@ -75,15 +78,15 @@ class WithLookup(Drafter):
     def take_features(self, sequence: Sequence, start: int, data: bytes) -> None:
         self.model.take_features(sequence, start, data)
 
-    def can_catch_up(self, sequence: Sequence) -> bool:
-        return self.model.can_catch_up(sequence)
+    def can_prefill(self, sequence: Sequence) -> bool:
+        return self.model.can_prefill(sequence)
 
     def reserve(self, sequence: Sequence) -> bool:
         return self.model.reserve(sequence)
 
-    def catch_up(self, sequences: list[Sequence]) -> list[Sequence]:
-        indexed = self._lookup.catch_up(sequences)
-        return [each for each in self.model.catch_up(sequences) if each in indexed]
+    def prefill(self, sequences: list[Sequence]) -> list[Sequence]:
+        indexed = self._lookup.prefill(sequences)
+        return [each for each in self.model.prefill(sequences) if each in indexed]
 
     def draft(self, sequences: list[Sequence]) -> list[Tree]:
         methods, trees = (
@@ -95,7 +98,7 @@ class WithLookup(Drafter):
             trees |= dict(zip(own, method.draft(own), strict=True))
         return [trees[each] for each in sequences]
 
-    def ahead(self, sequence: Sequence) -> Growth | None:
+    def ahead(self, sequence: Sequence) -> CandidateSource | None:
         return self._method_for(sequence).ahead(sequence)
 
     def rollback(self, sequence: Sequence, path: tuple[int, ...]) -> None:

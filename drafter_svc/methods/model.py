@@ -5,15 +5,16 @@ from itertools import takewhile
 
 from torch import Tensor
 
-from drafter_svc.methods.base import Drafter, Sequence
+from drafter_svc.methods.neural import NeuralDrafter, by_sequence
 from drafter_svc.settings import TreeLimits
-from drafter_svc.tree.expansion import Growth, Parent
-from drafter_svc.tree.logits import by_model, by_sequence
+from drafter_svc.tree.expansion import CandidateSource
+from drafter_svc.tree.sequence import Parent, Sequence
 from draftwire.cache.pages import Move, PageTable
+from draftwire.cache.prefill import share_chunk
 from draftwire.cache.span import Span
 from draftwire.models.runner import ModelRunner
 from draftwire.sampling.processors import Path
-from draftwire.sampling.tree import ROOT, Tree
+from draftwire.sampling.tree import ROOT
 
 
 @dataclass
@@ -22,13 +23,10 @@ class _State:
     cached: dict[Path, int] = field(default_factory=dict)  # the table's numbers for nodes it ran
 
 
-class ModelDrafter(Drafter):
+class ModelDrafter(NeuralDrafter):
     def __init__(self, model: ModelRunner, limits: TreeLimits) -> None:
-        self.model, self._limits = model, limits
-        self.tokenizer = model.checkpoint.tokenizer
-        self.tokenizer_fingerprint = model.checkpoint.tokenizer_fingerprint
-        self.max_context, self.hardware = model.max_context, model.device.hardware
-        self._growth = by_model(model.device.sampler, limits, self._logits)
+        super().__init__(model.backend, model.checkpoint, limits)
+        self.model, self.max_context = model, model.max_context
         self._states: dict[Sequence, _State] = {}
         self._moves: list[list[Move]] = []  # of all rollbacks since the last pass
 
@@ -43,30 +41,27 @@ class ModelDrafter(Drafter):
         table.reuse(sequence.tokens)
         return table.reserve(len(sequence.tokens) + self._tentative_slots(sequence))
 
-    def catch_up(self, sequences: list[Sequence]) -> list[Sequence]:
-        spans, caught_up, room = [], [], self.model.prefill_chunk
-        for sequence in sequences:
-            table = self._states[sequence].table
-            table.reuse(sequence.tokens)  # also what the sequences before it have just taken on
-            tokens = self._pending(sequence)[:-1]  # the root runs with the first tree
-            if len(tokens) <= room:
-                caught_up.append(sequence)
-            if chunk := tokens[:room]:
-                spans.append(table.extend(chunk, logit_rows=0))
-                room -= len(chunk)
+    def prefill(self, sequences: list[Sequence]) -> list[Sequence]:
+        spans, ready, chunk = [], [], self.model.prefill_chunk
+        for sequence, rows, is_whole in share_chunk(sequences, self._rows_to_prefill, chunk):
+            if rows:
+                table = self._states[sequence].table
+                spans.append(table.extend(self._pending(sequence)[:rows], logit_rows=0))
+            if is_whole:
+                ready.append(sequence)
         if spans:
             self._forward(spans)
-        return caught_up
+        return ready
 
-    def draft(self, sequences: list[Sequence]) -> list[Tree]:
-        return self._growth.trees(sequences)
+    def logits(self, parents: list[Parent]) -> Tensor:
+        return self._forward([self._span(*each) for each in by_sequence(parents)])
 
-    def ahead(self, sequence: Sequence) -> Growth | None:
+    def ahead(self, sequence: Sequence) -> CandidateSource | None:
         # The last tree's nodes may all have to run, and then each early tree's root.
         table, each = self._states[sequence].table, 1 + self._tentative_slots(sequence)
         nodes = table.nodes + len(sequence.tree) + sequence.early_trees * each
         fits = len(sequence.tokens) + len(sequence.tree) + sequence.budget < self.max_context
-        return self._growth if fits and table.reserve(len(sequence.tokens) + nodes) else None
+        return self if fits and table.reserve(len(sequence.tokens) + nodes) else None
 
     def rollback(self, sequence: Sequence, path: tuple[int, ...]) -> None:
         state, paths = self._states[sequence], sequence.tree.token_paths()
@@ -78,8 +73,14 @@ class ModelDrafter(Drafter):
     def close(self, sequence: Sequence) -> None:
         self._states.pop(sequence).table.release()
 
+    def _rows_to_prefill(self, sequence: Sequence) -> int:
+        """The root is left to run with the first tree."""
+        table = self._states[sequence].table
+        table.reuse(sequence.tokens)
+        return len(sequence.tokens) - table.length - 1
+
     def _tentative_slots(self, sequence: Sequence) -> int:
-        return self._limits.most_expanded(sequence.most_nodes)
+        return self.limits.most_expanded(sequence.most_nodes)
 
     def _forward(self, spans: list[Span]) -> Tensor:
         self.model.move(self._moves)
@@ -92,9 +93,6 @@ class ModelDrafter(Drafter):
     def _known(self, token: int) -> int:
         """The target's embedding table may be padded further than ours."""
         return token if token < self.model.vocab_size else 0
-
-    def _logits(self, parents: list[Parent]) -> Tensor:
-        return self._forward([self._span(*each) for each in by_sequence(parents)])
 
     def _span(self, sequence: Sequence, paths: list[Path]) -> Span:
         table, cached = self._states[sequence].table, self._states[sequence].cached

@@ -8,7 +8,7 @@ from drafter_svc.methods.heads.base import RecurrentDrafter
 from drafter_svc.methods.heads.layers import Layer, Parts
 from drafter_svc.methods.heads.tensors import Target
 from drafter_svc.settings import DrafterSettings
-from draftwire.backends.base import open_device
+from draftwire.backends.base import open_backend
 from draftwire.backends.routing import route_in_groups
 from draftwire.models.blueprint import Grouping, Parameter
 
@@ -25,7 +25,7 @@ class MtpDrafter(RecurrentDrafter):
         tensors = target.tensors(f"{name}.")
         if f"{name}.enorm.weight" not in tensors:
             raise ValueError("it has no prediction layer: --method model drafts with all of it")
-        parts = Parts(tensors, config, open_device(settings.model))
+        parts = Parts(tensors, config, open_backend(settings.model))
         self._embedding_norm = parts.norm(f"{name}.enorm")
         self._state_norm = parts.norm(f"{name}.hnorm")
         self._join = parts.linear(2 * parts.width, {f"{name}.eh_proj": parts.width})
@@ -41,14 +41,14 @@ class MtpDrafter(RecurrentDrafter):
         taps = (target.layers + 1,)
         super().__init__(settings, target, parts, layers=[layer], taps=taps, embedding=embedding)
 
-    def absorb(self, features: Tensor, rows: Rows) -> Tensor:
+    def extend(self, features: Tensor, rows: Rows) -> Tensor:
         return self.advance(features, rows)
 
     def advance(self, states: Tensor, rows: Rows) -> Tensor:
         joined = torch.cat([self._embedding_norm(self.embed(rows)), self._state_norm(states)], -1)
         return self._norm(self.layers[0](self._join(joined), rows))
 
-    def logits(self, states: Tensor) -> Tensor:
+    def project(self, states: Tensor) -> Tensor:
         return self._head(states)
 
 

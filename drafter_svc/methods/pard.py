@@ -1,15 +1,19 @@
 """PARD: a language model, tuned so that mask tokens after a text predict the tokens to come."""
 
-from drafter_svc.methods.base import Sequence
+from torch import Tensor
+
 from drafter_svc.methods.model import ModelDrafter
+from drafter_svc.methods.neural import rows_by_depth
 from drafter_svc.settings import TreeLimits
-from drafter_svc.tree.logits import grow_from_block
+from drafter_svc.tree.sequence import Parent, Sequence
 from draftwire.models.runner import ModelRunner
 from draftwire.sampling.tree import Tree
 
 
 class PardDrafter(ModelDrafter):
     """Only committed tokens stay in its KV: no node is ever run, and rollback drops the masks."""
+
+    levels_are_free = True
 
     def __init__(self, model: ModelRunner, limits: TreeLimits) -> None:
         super().__init__(model, limits)
@@ -27,11 +31,14 @@ class PardDrafter(ModelDrafter):
             table = self._states[sequence].table
             spans.append(table.extend(self._pending(sequence), masks, logit_rows=1 + len(masks)))
         blocks = self._forward(spans).split_with_sizes([span.logit_rows for span in spans])
-        sampler = self.model.device.sampler
-        return grow_from_block(sampler, self._limits, dict(zip(sequences, blocks, strict=True)))
+        self._blocks = dict(zip(sequences, blocks, strict=True))
+        return super().draft(sequences)
+
+    def logits(self, parents: list[Parent]) -> Tensor:
+        return rows_by_depth(self._blocks, parents)
 
     def ahead(self, sequence: Sequence) -> None:
         """Masks stand where the last tree's nodes would go."""
 
     def _tentative_slots(self, sequence: Sequence) -> int:
-        return max(0, min(self._limits.max_depth, sequence.most_nodes) - 1)
+        return max(0, min(self.limits.max_depth, sequence.most_nodes) - 1)

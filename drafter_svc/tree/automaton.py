@@ -52,7 +52,7 @@ class Automaton:
             length, state = state.link.length, state.link
         return Match(state, length)
 
-    def guesses(self, path: Iterable[int], count: int) -> dict[int, float]:
+    def candidates(self, path: Iterable[int], count: int) -> dict[int, float]:
         """The commonest next tokens, the latest first among equals, with their chances."""
         state, length = self.match(path)
         if length < self._shortest:

@@ -12,7 +12,7 @@ ROW_SHARE = 0.25  # what one more node adds to the price of a pass that runs any
 
 
 @dataclass(frozen=True)
-class Guesses:
+class Candidates:
     """The children that one parent may have, in the order they were drawn or chosen.
 
     `chances[k]` estimates that child k is accepted, given that its parent is. For drawn children
@@ -48,10 +48,10 @@ class TreeBuilder:
         self._depth = 0
         self.root = Node(None, root, score=1.0)
 
-    def expand(self, parent: Node, guesses: Guesses) -> None:
-        parent.drawn_from, score = guesses.drawn_from, parent.score
+    def expand(self, parent: Node, candidates: Candidates) -> None:
+        parent.drawn_from, score = candidates.drawn_from, parent.score
         most = self._limits.max_children
-        for token, chance in zip(guesses.tokens[:most], guesses.chances, strict=False):
+        for token, chance in zip(candidates.tokens[:most], candidates.chances, strict=False):
             score = min(score, parent.score * chance)
             parent.children.append(Node(parent, (*parent.path, token), score))
         ranked = sorted([*self._best, *parent.children], key=lambda node: -node.score)

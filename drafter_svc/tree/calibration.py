@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from drafter_svc.tree.builder import Guesses
+from drafter_svc.tree.builder import Candidates
 from draftwire.sampling.settings import Sampling
 
 PRIOR = 3.0  # as if this many hits had been foretold exactly
@@ -26,16 +26,16 @@ class Calibration:
         self._foretold = defaultdict[Kind, float](float)
         self.pass_seconds = 0.0  # for each sequence in it
 
-    def chances(self, guesses: Guesses, sampling: Sampling, count: int) -> list[float]:
+    def chances(self, candidates: Candidates, sampling: Sampling, count: int) -> list[float]:
         return [
             min(MOST_CERTAIN, chance * (self._hits[kind] + PRIOR) / (self._foretold[kind] + PRIOR))
-            for kind, chance in _kinds(guesses, sampling, count)
+            for kind, chance in _kinds(candidates, sampling, count)
         ]
 
-    def learn(self, guesses: Guesses, sampling: Sampling, count: int, token: int) -> None:
+    def learn(self, candidates: Candidates, sampling: Sampling, count: int, token: int) -> None:
         """The first `count` guesses were put to the test, and `token` came."""
-        kinds = _kinds(guesses, sampling, max(count, RANKS))
-        for rank, (guess, (kind, chance)) in enumerate(zip(guesses.tokens, kinds, strict=False)):
+        kinds = _kinds(candidates, sampling, max(count, RANKS))
+        for rank, (guess, (kind, chance)) in enumerate(zip(candidates.tokens, kinds, strict=False)):
             if rank < count:
                 self._hits[kind] = MEMORY * self._hits[kind] + (guess == token)
                 self._foretold[kind] = MEMORY * self._foretold[kind] + chance
@@ -44,12 +44,12 @@ class Calibration:
                 self._foretold[kind] *= UNTESTED_MEMORY
 
     def time_pass(self, seconds: float) -> None:
-        """A pass that also caught up on many tokens counts as twice the usual at most."""
+        """A pass that also prefilled many tokens counts as twice the usual at most."""
         usual = self.pass_seconds or seconds
         self.pass_seconds = usual + 0.1 * (min(seconds, 2 * usual) - usual)
 
 
-def _kinds(guesses: Guesses, sampling: Sampling, count: int) -> Iterator[tuple[Kind, float]]:
-    for rank, chance in enumerate(guesses.chances[:count]):
+def _kinds(candidates: Candidates, sampling: Sampling, count: int) -> Iterator[tuple[Kind, float]]:
+    for rank, chance in enumerate(candidates.chances[:count]):
         rule = sampling.greedy, sampling.repeatable
-        yield (guesses.by_lookup, rule, min(rank, RANKS - 1), int(10 * chance)), chance
+        yield (candidates.by_lookup, rule, min(rank, RANKS - 1), int(10 * chance)), chance

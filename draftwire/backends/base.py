@@ -53,7 +53,7 @@ class Model(ABC):
         """Makes the moves of several sequences, each as one `PageTable.keep` gave them."""
 
 
-class Device(ABC):
+class Backend(ABC):
     description: str
     hardware: tuple[str, ...]  # as in a drafter's hello
     where: torch.device
@@ -103,7 +103,7 @@ class Device(ABC):
         """With a group, the blueprint is this rank's shard."""
 
 
-def open_device(settings: ModelSettings, skip: int = 0) -> Device:
+def open_backend(settings: ModelSettings, skip: int = 0) -> Backend:
     """Imports only the chosen path: the other's libraries may be absent.
 
     `skip` passes over the GPUs of a machine's earlier ranks.
@@ -113,12 +113,12 @@ def open_device(settings: ModelSettings, skip: int = 0) -> Device:
         usable = torch.cuda.is_available() and torch.cuda.get_device_capability() >= OLDEST_GPU
         name = "cuda" if usable else "cpu"
     if name == "cpu":
-        from draftwire.backends.cpu.device import CpuDevice
+        from draftwire.backends.cpu.device import CpuBackend
 
-        return CpuDevice(int8=settings.int8)
+        return CpuBackend(int8=settings.int8)
     from draftwire.backends.cuda import gpu
 
     found = gpu.Gpu(f"cuda:{int(name.partition(':')[2] or 0) + skip}" if skip else name)
-    from draftwire.backends.cuda.device import CudaDevice
+    from draftwire.backends.cuda.device import CudaBackend
 
-    return CudaDevice(found)
+    return CudaBackend(found)

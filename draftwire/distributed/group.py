@@ -34,13 +34,13 @@ class Group:
             self._words = self._tensors = dist.new_group(backend="gloo", timeout=FOREVER)
         rank.has_joined = True
         threading.Thread(target=self._beat, name="pulse", daemon=True).start()
-        if len({*self.compare(device.type)}) > 1:
+        if len({*self.all_gather(device.type)}) > 1:
             raise StartupError("some ranks have a GPU and some have not: give each --device")
         if self._on_gpu:
             with _meeting():
                 self._tensors = dist.new_group(backend="nccl", device_id=device)
 
-    def add_up(self, share: Tensor) -> None:
+    def all_reduce(self, share: Tensor) -> None:
         """Replaces each rank's share with their sum. A CUDA graph can hold this."""
         with self._talking():
             if self._on_gpu:
@@ -58,7 +58,7 @@ class Group:
             dist.gather(own, parts or None, dst=0, group=self._tensors)
         return parts
 
-    def tell(self, value: Any = None, source: int = 0) -> Any:
+    def broadcast(self, value: Any = None, source: int = 0) -> Any:
         """Gives all ranks the value that `source` passes, as JSON: a pickle could run code."""
         is_source = self.rank.index == source
         text = bytearray(json.dumps(value).encode() if is_source else b"")
@@ -69,9 +69,9 @@ class Group:
             dist.broadcast(torch.frombuffer(text, dtype=torch.uint8), source, self._words)
         return value if is_source else json.loads(text)
 
-    def compare(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Gives all ranks every rank's value."""
-        return [self.tell(value, source) for source in range(self.rank.count)]
+        return [self.broadcast(value, source) for source in range(self.rank.count)]
 
     def _beat(self) -> None:
         """Finds a dead rank even while this one is idle, or is stuck in NCCL."""

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from draftwire.backends.base import Capacity, Device, Model
+from draftwire.backends.base import Backend, Capacity, Model
 from draftwire.cache.pages import Move
 from draftwire.cache.span import Span
 from draftwire.distributed.group import Group
@@ -19,16 +19,16 @@ class Leader(Model):
 
     def tap(self, taps: tuple[int, ...]) -> None:
         """Every rank has the same states. But a GPU records its graphs anew, which takes all."""
-        self._tell("tap", taps)
+        self._broadcast("tap", taps)
         self._model.tap(taps)
         self.taps = taps
 
     def allocate(self, capacity: Capacity) -> None:
-        self._tell("allocate", vars(capacity))
+        self._broadcast("allocate", vars(capacity))
         self._model.allocate(capacity)
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
-        self._tell(
+        self._broadcast(
             "forward", [(e.pages, e.tokens, e.start, e.branches, e.logit_rows) for e in spans]
         )
         logits = self._model.forward(spans)
@@ -40,14 +40,14 @@ class Leader(Model):
         self._moves.append(paths)
         self._model.move(paths)
 
-    def _tell(self, method: str, argument: object) -> None:
-        self._group.tell([self._moves, method, argument])
+    def _broadcast(self, method: str, argument: object) -> None:
+        self._group.broadcast([self._moves, method, argument])
         self._moves = []
 
 
-def follow(model: Model, device: Device, group: Group) -> NoReturn:
+def follow(model: Model, device: Backend, group: Group) -> NoReturn:
     while True:
-        moves, method, argument = group.tell()
+        moves, method, argument = group.broadcast()
         for paths in moves:
             model.move(_tuples(paths))
         match method:

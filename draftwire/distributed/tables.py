@@ -15,7 +15,7 @@ def embed(
     own = vocabulary_of(vocab_size, group.rank.index, group.rank.count)
     found = rows((tokens - own.start).clamp(0, len(own) - 1))
     found.masked_fill_((tokens // len(own) != group.rank.index)[:, None], 0)
-    group.add_up(found)
+    group.all_reduce(found)
     return found
 
 

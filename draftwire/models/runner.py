@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from draftwire.backends.base import Capacity, Model, open_device
+from draftwire.backends.base import Capacity, Model, open_backend
 from draftwire.cache.pages import Move, PagePool, PageTable
 from draftwire.cache.span import PAGE_SIZE, Span
 from draftwire.distributed.group import Group
@@ -41,24 +41,25 @@ class ModelRunner:
     ) -> None:
         """A rank other than 0 never returns: once it has loaded, it follows rank 0."""
         self._settings, self._is_draft = settings, draft
-        self.device = open_device(settings, rank.local_index if rank else 0)
-        self._group = group = Group(rank, self.device.where) if rank else None
-        self.hardware = self.device.hardware
+        self.backend = open_backend(settings, rank.local_index if rank else 0)
+        self._group = group = Group(rank, self.backend.where) if rank else None
+        self.hardware = self.backend.hardware
         self.checkpoint = Checkpoint(settings.name, settings.revision)
         self.vocab_size: int = self.checkpoint.config.vocab_size
-        self.prefill_chunk = settings.prefill_chunk or self.device.prefill_chunk
+        self.prefill_chunk = settings.prefill_chunk or self.backend.prefill_chunk
         with self.checkpoint.reading():
             self.blueprint = blueprint_of(self.checkpoint.config)
             if group:
                 self.blueprint = shard(self.blueprint, group.rank.index, group.rank.count)
-                self.hardware = tuple(chain(*group.compare(self.hardware)))
-                if len({*group.compare(repr(replace(settings, device="auto")))}) > 1:
+                self.hardware = tuple(chain(*group.all_gather(self.hardware)))
+                if len({*group.all_gather(repr(replace(settings, device="auto")))}) > 1:
                     raise StartupError("all ranks need the same model, with the same options")
+            self.depth, self.width = len(self.blueprint.layers), self.blueprint.width
             self.model, self.dtype, context = self._load(progress)
             # Measured again, since the other service may have loaded onto this device meanwhile.
             pages, self.max_context = self._plan(self.dtype, context, parameters=0)
         if group and group.rank.index:
-            follow(self.model, self.device, group)
+            follow(self.model, self.backend, group)
         elif group:
             self.model = Leader(self.model, group)
         with self.checkpoint.reading():
@@ -68,7 +69,7 @@ class ModelRunner:
         log.info(
             "loaded %s: %s, context of %d tokens, KV capacity of %d tokens",
             settings.name,
-            self.device.description,
+            self.backend.description,
             self.max_context,
             pages * PAGE_SIZE,
         )
@@ -78,15 +79,15 @@ class ModelRunner:
         """Runs the spans together. Returns a new tensor [sum of their logit_rows, vocab]."""
         logits = self.model.forward(spans)
         if not len(logits):  # with no result to wait for, prefills would pile up on a GPU
-            self.device.synchronize()
+            self.backend.synchronize()
         return logits
 
-    def tap(self, taps: tuple[int, ...]) -> None:
+    def set_aux_layers(self, taps: tuple[int, ...]) -> None:
         """Has later passes keep these hidden states, numbered as FeatureNeeds describes."""
         if taps != self.model.taps:
             self.model.tap(taps)
 
-    def features(self) -> NDArray[np.int16]:
+    def aux_states(self) -> NDArray[np.int16]:
         """The bits of the last pass's tapped states, in bf16: [taps, rows, width]."""
         return self.model.features.cpu().view(torch.int16).numpy()
 
@@ -102,8 +103,8 @@ class ModelRunner:
         self._plan(config.dtype, blueprint.context, parameters=blueprint.parameters)
         weights = Weights(self.checkpoint.weight_files(progress), config, asked, progress)
         _, context = self._plan(weights.stored, blueprint.context, parameters=blueprint.parameters)
-        dtype, _ = self.device.dtypes(asked, weights.stored)
-        model = self.device.load(blueprint, weights, dtype, context, self._group)
+        dtype, _ = self.backend.dtypes(asked, weights.stored)
+        model = self.backend.load(blueprint, weights, dtype, context, self._group)
         weights.require_all_read()
         return model, dtype, context
 
@@ -111,7 +112,7 @@ class ModelRunner:
         self, stored: torch.dtype | None, context: int, *, parameters: int
     ) -> tuple[int, int]:
         """The KV pages and the context that fit, with so many parameters still to be loaded."""
-        settings, device, blueprint = self._settings, self.device, self.blueprint
+        settings, device, blueprint = self._settings, self.backend, self.blueprint
         dtype, kv_dtype = device.dtypes(settings.dtype, stored)
         working = device.working_bytes(blueprint, dtype, settings.max_batch, self.prefill_chunk)
         return plan_memory(
@@ -125,16 +126,16 @@ class ModelRunner:
 
     def _free_memory(self) -> int:
         """The least that any rank has. A machine's CPU ranks share its memory."""
-        free = self.device.free_memory()
+        free = self.backend.free_memory()
         if not (group := self._group):
             return free
-        sharers = group.rank.local_count if self.device.where.type == "cpu" else 1
-        least: int = min(group.compare(free // sharers))
+        sharers = group.rank.local_count if self.backend.where.type == "cpu" else 1
+        least: int = min(group.all_gather(free // sharers))
         return least
 
     def _warm_up(self) -> None:
         table = PageTable(self.pool)
         table.reserve(1)
         logits = self.forward([table.extend([0], logit_rows=1)])
-        self.device.sampler.verify(logits, [Tree()], [Draw(Sampling(), 1)])
+        self.backend.sampler.verify(logits, [Tree()], [Draw(Sampling(), 1)])
         table.release()

@@ -1,4 +1,4 @@
-"""What is done to logits outside the kernels, on either device: edits, and log probabilities."""
+"""Applies logits processors and takes log probabilities, in torch, on either device."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -7,30 +7,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftwire.sampling.processors import Amounts, Edits
+from draftwire.sampling.processors import RowProcessors, Score, TokenValues
 
 
-class Score(NamedTuple):
-    """A token's log probability, and the likeliest (token, log probability) pairs beside it."""
-
-    logprob: float
-    top: list[tuple[int, float]]
-
-
-def edited(logits: Tensor, edits: Mapping[int, Edits]) -> Tensor:
-    """An fp32 copy with the edits made to their rows, or with no edits, `logits` itself."""
-    if not edits:
+def apply_processors(logits: Tensor, processors: Mapping[int, RowProcessors]) -> Tensor:
+    """An fp32 copy with each row processed, or if no row has processors, `logits` itself."""
+    if not processors:
         return logits
     logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     flat = logits.view(-1)
-    if bias := _join(logits, {row: each.bias for row, each in edits.items()}):
+    if bias := _join(logits, {row: each.bias for row, each in processors.items()}):
         flat[bias.at] += bias.by
-    if repetition := _join(logits, {row: each.repetition for row, each in edits.items()}):
+    if repetition := _join(logits, {row: each.repetition for row, each in processors.items()}):
         old = flat[repetition.at]
         flat[repetition.at] = torch.where(old > 0, old / repetition.by, old * repetition.by)
-    if penalty := _join(logits, {row: each.penalty for row, each in edits.items()}):
+    if penalty := _join(logits, {row: each.penalty for row, each in processors.items()}):
         flat[penalty.at] += penalty.by
-    if masks := {row: each.allowed for row, each in edits.items() if each.allowed is not None}:
+    if masks := {row: each.allowed for row, each in processors.items() if each.allowed is not None}:
         allowed = torch.from_numpy(np.stack([*masks.values()])).to(logits.device)
         logits[[*masks]] = logits[[*masks]].where(allowed, -torch.inf)
     return logits
@@ -50,7 +43,7 @@ class _Joined(NamedTuple):
     by: Tensor
 
 
-def _join(logits: Tensor, rows: Mapping[int, Amounts | None]) -> _Joined | None:
+def _join(logits: Tensor, rows: Mapping[int, TokenValues | None]) -> _Joined | None:
     """Leaves out tokens beyond the logits' width: a draft's table may be the smaller one."""
     width, places, values = logits.shape[1], [], []
     for row, amounts in rows.items():

@@ -1,6 +1,6 @@
-"""What bias, penalties, min_tokens and a grammar do to the logits at each node of a tree.
+"""Logits processors: what bias, penalties, min_tokens and a grammar do at each node of a tree.
 
-Every node is shaped by its own path, as if that had been committed. It holds no tensors.
+Every node is processed by its own path, as if that had been committed. It holds no tensors.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
@@ -16,23 +16,30 @@ if TYPE_CHECKING:
 Path = tuple[int, ...]  # the tokens from the root's child down to a node; empty for the root
 
 
-class Amounts(NamedTuple):
+class TokenValues(NamedTuple):
     """One number for each of some distinct tokens."""
 
     tokens: NDArray[np.int64]
     values: NDArray[np.float64]
 
 
-class Edits(NamedTuple):
+class RowProcessors(NamedTuple):
     """The changes to one row of logits, in the order they are made."""
 
-    bias: Amounts | None = None  # added
-    repetition: Amounts | None = None  # divides a positive logit, and multiplies a negative one
-    penalty: Amounts | None = None  # added
+    bias: TokenValues | None = None  # added
+    repetition: TokenValues | None = None  # divides a positive logit, and multiplies a negative one
+    penalty: TokenValues | None = None  # added
     allowed: NDArray[np.bool_] | None = None
 
 
-class Shaper:
+class Score(NamedTuple):
+    """A token's log probability, and the likeliest (token, log probability) pairs beside it."""
+
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class LogitsProcessor:
     """Follows one sequence. `tokens` is the sequence's own list, which only grows."""
 
     def __init__(
@@ -44,7 +51,9 @@ class Shaper:
     ) -> None:
         self._rules, self._tokens, self._prompt_length = rules, tokens, prompt_length
         sampling, bias = rules.sampling, rules.sampling.logit_bias
-        self._bias = Amounts(np.array([*bias]), np.array([*bias.values()], float)) if bias else None
+        self._bias = (
+            TokenValues(np.array([*bias]), np.array([*bias.values()], float)) if bias else None
+        )
         self._repeats = sampling.repetition_penalty != 1
         self._counts = bool(sampling.presence_penalty or sampling.frequency_penalty)
         self._ends = np.array([*rules.end_tokens], np.int64)
@@ -55,23 +64,23 @@ class Shaper:
 
     @property
     def active(self) -> bool:
-        """Whether any row of the next tree needs an edit."""
-        edits = self._bias or self._repeats or self._counts or self._states
-        return bool(edits) or self._too_short(())
+        """Whether any row of the next tree needs processing."""
+        is_needed = self._bias or self._repeats or self._counts or self._states
+        return bool(is_needed) or self._too_short(())
 
-    def edits(self, path: Path, width: int) -> Edits:
+    def for_row(self, path: Path, width: int) -> RowProcessors:
         """For a row of `width` logits. Only `allowed` is cut to that width."""
         sampling, repetition, penalty = self._rules.sampling, None, None
         if self._repeats:
             seen = np.unique(self._tokens_through(path))
-            repetition = Amounts(seen, np.full(len(seen), float(sampling.repetition_penalty)))
+            repetition = TokenValues(seen, np.full(len(seen), float(sampling.repetition_penalty)))
         if self._counts:
             answer = self._tokens_through(path)[self._prompt_length :]
             used, counts = np.unique(answer, return_counts=True)
-            penalty = Amounts(
+            penalty = TokenValues(
                 used, -sampling.presence_penalty - sampling.frequency_penalty * counts
             )
-        return Edits(self._bias, repetition, penalty, self._allowed(path, width))
+        return RowProcessors(self._bias, repetition, penalty, self._allowed(path, width))
 
     def dead_end(self, width: int) -> str | None:
         """Why no token may follow the committed ones, if so."""
@@ -86,8 +95,8 @@ class Shaper:
         return len(self._tokens) + len(path) - self._prompt_length < self._rules.min_tokens
 
     def _tokens_through(self, path: Path) -> NDArray[np.int64]:
-        if news := self._tokens[len(self._history) :]:
-            self._history = np.append(self._history, news)
+        if added := self._tokens[len(self._history) :]:
+            self._history = np.append(self._history, added)
         return np.append(self._history, np.array(path, np.int64))
 
     def _allowed(self, path: Path, width: int) -> NDArray[np.bool_] | None:

@@ -13,11 +13,11 @@ from draftwire.errors import DraftwireError
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# Returns the most seconds to wait for a call before the next turn, or None for no limit.
-Turn = Callable[[], float | None]
+# Returns the most seconds to wait for a call before the next step, or None for no limit.
+Step = Callable[[], float | None]
 
 LOOKS = 4  # at the thread, in each --step-timeout
-STOP_SECONDS = 5  # for its last turn
+STOP_SECONDS = 5  # for its last step
 
 
 class ModelThread:
@@ -29,30 +29,30 @@ class ModelThread:
     def __init__(self, step_timeout: float) -> None:
         self._timeout, self._executor = step_timeout, ThreadPoolExecutor(1, "model")
         self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._turns: asyncio.Future[None] | None = None
-        self._work: object = None  # a new object for each turn or call, while that lasts
+        self._steps: asyncio.Future[None] | None = None
+        self._work: object = None  # a new object for each step or call, while that lasts
 
     async def load(self, loader: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._executor.submit(loader))
 
     def call(self, function: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
-        """Has the thread make this call between two turns."""
+        """Has the thread make this call between two steps."""
         self._calls.put(partial(function, *args, **kwargs))
 
-    async def run(self, turn: Turn) -> None:
-        """Starts the turns, and raises if one fails or hangs.
+    async def run(self, step: Step) -> None:
+        """Starts the steps, and raises if one fails or hangs.
 
         It counts its looks and not the time, so a process that was suspended is not taken to hang.
         """
-        self._turns = turns = asyncio.wrap_future(self._executor.submit(self._take_turns, turn))
+        self._steps = steps = asyncio.wrap_future(self._executor.submit(self._take_steps, step))
         seen, looks = None, 0
         while looks < LOOKS:
-            await asyncio.wait([turns], timeout=self._timeout / LOOKS)
-            if turns.done():
-                return turns.result()
+            await asyncio.wait([steps], timeout=self._timeout / LOOKS)
+            if steps.done():
+                return steps.result()
             work = self._work
             seen, looks = work, looks + 1 if work and work is seen else 0
-        self._turns = None
+        self._steps = None
         raise DraftwireError(f"a step took longer than --step-timeout ({self._timeout:g} s)")
 
     async def __aenter__(self) -> Self:
@@ -61,12 +61,12 @@ class ModelThread:
     async def __aexit__(self, *_: object) -> None:
         self._calls.put(None)
         self._executor.shutdown(wait=False)
-        if self._turns:
-            await asyncio.wait([self._turns], timeout=STOP_SECONDS)
+        if self._steps:
+            await asyncio.wait([self._steps], timeout=STOP_SECONDS)
 
-    def _take_turns(self, turn: Turn) -> None:
+    def _take_steps(self, step: Step) -> None:
         while True:
-            wait = self._watched(turn)
+            wait = self._watched(step)
             with suppress(queue.Empty):
                 while call := self._calls.get(timeout=wait):
                     self._watched(call)

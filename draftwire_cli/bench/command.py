@@ -21,6 +21,7 @@ from draftwire_cli.bench.report import out, show
 from draftwire_cli.bench.running import cases_of, measure
 from draftwire_cli.bench.saving import OutputOptions
 from draftwire_cli.bench.systems import System, draftwire_system
+from draftwire_cli.groups import values_of
 from draftwire_cli.launcher import Services
 from draftwire_cli.terminal import launch_with_progress
 
@@ -66,13 +67,18 @@ def bench(
     template = Request("", max_tokens=max_tokens, sampling=filters.sampling(temperature))
     # Each prompt is asked many times, and its prefill is to be timed every time.
     pair = replace(pair, target=replace(pair.target, prefix_cache=False))
-    cases = list(cases_of(prompts, file, pair.target.settings(pair.model), template))
+    cases = list(cases_of(prompts, file, pair.verifier().model, template))
     about: dict[str, object] = {
         "draftwire": version("draftwire"),
         "platform": platform.platform(),
         "prompts": {"file": file.name, "lines": [each.line for each in prompts], "raw": raw},
         "request": {"max_tokens": max_tokens, "temperature": temperature, **asdict(filters)},
-        "options": asdict(pair) | {"draft_model": pair.drafter().name},
+        "options": vars(pair)
+        | {
+            "draft_model": pair.drafter().name,
+            "target": values_of(pair.target),
+            "drafting": values_of(pair.drafting),
+        },
     }
     results, failures = list[Figures](), 0
     with launch_with_progress(pair) as services, Client(services.address) as client:
@@ -112,7 +118,7 @@ def _transformers(pair: options.PairOptions, dtypes: list[PeerDtype]) -> dict[st
         drafter = pair.drafter()
         # transformers can be assisted only by a whole model.
         draft = drafter.model if method_of(drafter) == Method.MODEL else None
-        systems |= TransformersPeer(pair.target.settings(pair.model), draft, dtype.value).systems
+        systems |= TransformersPeer(pair.verifier().model, draft, dtype.value).systems
     return systems
 
 

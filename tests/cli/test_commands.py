@@ -12,8 +12,9 @@ import psutil
 import pytest
 
 from draftwire import Chunk, Client, Guide, Request, Sampling, Usage
+from draftwire.settings import ModelSettings
 from draftwire_cli.app import app
-from draftwire_cli.options import DEFAULT_DRAFT_MODEL, DraftingOptions, ModelOptions, PairOptions
+from draftwire_cli.options import DEFAULT_DRAFT_MODEL, DraftingOptions, PairOptions
 from draftwire_cli.terminal import printable
 from tests.support.models import byte_tokenizer, stock_greedy
 from tests.support.processes import FREE_PORTS
@@ -267,7 +268,7 @@ def test_a_mismatched_tokenizer_gives_one_line(zoo):
 
 
 def test_only_the_default_target_gets_the_default_draft():
-    groups = {"target": ModelOptions(revision="abc"), "drafting": DraftingOptions()}
+    groups = {"target": ModelSettings(revision="abc"), "drafting": DraftingOptions()}
     draft = PairOptions(**groups).drafter().model
     assert (draft.name, draft.revision) == (DEFAULT_DRAFT_MODEL, None)
     assert PairOptions(draft_device="cuda:1", **groups).drafter().model.device == "cuda:1"

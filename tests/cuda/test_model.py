@@ -5,12 +5,12 @@ import shutil
 import pytest
 import torch
 
-from benchmarks.gpu.answers import tolerance
 from draftwire import Request, Sampling
 from draftwire.cache.pages import PageTable
 from draftwire.models.runner import ModelRunner
 from draftwire.sampling.tree import Tree
 from draftwire.settings import Dtype, ModelSettings
+from tests.support.llamas import tolerance
 from tests.support.lockstep import Lockstep, fixed, greedy, model_drafter
 from tests.support.models import edit_config, stock_greedy, stock_logits, variants
 
@@ -77,7 +77,7 @@ def test_a_drafted_batch_gives_transformers_tokens_and_a_seeds_plain_ones(zoo):
 
 def test_a_pass_is_timed_by_events_and_never_waited_for(zoo, gpu, monkeypatch):
     pair, steps = Lockstep(zoo.target, encoded=False, prefill_chunk=8, **SMALL), []
-    pair.engine.on_step = steps.append
+    pair.loop.on_step = lambda step, _: steps.append(step)
     monkeypatch.setattr(type(gpu), "synchronize", lambda _: pytest.fail("it waited"))
     # No clock gives a pass that ends 5 s before it starts.
     monkeypatch.setattr(type(gpu.event()), "elapsed_time", lambda *_: -5000)

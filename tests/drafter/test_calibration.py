@@ -1,11 +1,11 @@
 import pytest
 
-from drafter_svc.tree.builder import Guesses
+from drafter_svc.tree.builder import Candidates
 from drafter_svc.tree.calibration import Calibration
 from draftwire import Sampling
 
 GREEDY, SAMPLED = Sampling(temperature=0), Sampling()
-GUESSES = Guesses([5, 6], [0.4, 0.3])
+GUESSES = Candidates([5, 6], [0.4, 0.3])
 
 
 def test_chances_approach_how_often_guesses_of_their_kind_came_true():

@@ -32,7 +32,7 @@ def test_guesses_are_those_of_a_search_through_the_text(tokens, path, shortest, 
     index.extend(tokens)
     length, places = followers(tokens, tokens + path, shortest + more)
     counts = Counter(tokens[at] for at in reversed(places)) if length >= shortest else Counter()
-    chances = index.guesses(path, 3)
+    chances = index.candidates(path, 3)
     assert index.match(path).length == length
     assert [*chances] == [token for token, _ in counts.most_common()]  # the latest wins a tie
     assert len({round(chances[token] / counts[token], 9) for token in counts}) <= 1

@@ -40,7 +40,7 @@ def test_embedding_tables_may_be_padded_to_different_sizes(zoo, target, draft):
     result, sampled = pair.run(greedy(prompt, 30), Request(prompt, max_tokens=30))
     assert result.tokens == stock_greedy(name, prompt, 30)
     assert min(result.usage.drafted_steps, sampled.usage.drafted_steps) > 20
-    assert attached.link in pair.engine.drafters.links
+    assert attached.connection in pair.loop.drafters.connections
 
 
 def test_a_draft_whose_logits_are_not_finite_sends_empty_trees(zoo):

@@ -16,6 +16,7 @@ import openai
 import pytest
 import trustme
 
+from drafter_svc.settings import DrafterPorts
 from draftwire import AsyncClient, Client, RequestError, Tls
 from draftwire.errors import StartupError
 from draftwire.models.runner import ModelRunner
@@ -145,7 +146,7 @@ async def test_a_clients_certificate_does_not_make_a_drafter(zoo, pki, caplog):
         assert "attached" not in caplog.text
 
         dialling, own = replace(pki.drafter, ca=pki.verifier.ca), replace(pki.drafter, ca=None)
-        real = replace(settings, verifier_tls=dialling, tls=own, http_port=0)
+        real = replace(settings, verifier_tls=dialling, tls=own, ports=DrafterPorts(http_port=0))
         async with running_drafter_with(real) as drafter:
             context = client_context(Tls(ca=pki.drafter.ca))
             assert await status_of(f"https://{drafter['--http-port']}/health", context) == 200

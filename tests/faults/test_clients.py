@@ -35,10 +35,10 @@ def test_a_cancelled_sequence_frees_its_pages_on_both_sides_within_a_turn(zoo):
     pair.attach(method)
     answer = pair.submit(greedy(PROMPT, 100))
     for _ in range(6):
-        pair.turn()
+        pair.step()
     assert not any(map(is_free, (pair.target, method.model)))
     pair.engine.scheduler.end(answer.sequence)
-    pair.turn()
+    pair.step()
     assert is_free(pair.target)
     assert is_free(method.model)
 
@@ -136,7 +136,7 @@ def test_a_parked_sequence_can_be_cancelled(zoo):
     scheduler.end(answer.sequence)
     scheduler.set_paused([answer.sequence], False)
     pair.run()
-    assert (answer.steps, scheduler.parked) == ([], set())
+    assert (answer.steps, scheduler.parked) == ([], [])
 
 
 class Panic(BaseException):
@@ -153,7 +153,7 @@ def test_an_exception_in_one_request_fails_that_request_alone(zoo, where, error)
     pair.attach(method)
     bad, good = pair.submit(greedy(PROMPT, 40, min_tokens=40)), pair.submit(greedy(PROMPT, 40))
     for _ in range(4):
-        pair.turn()
+        pair.step()
     part, name = where.split(".")
     setattr(getattr(bad.sequence, part), name, fail)
     pair.run()

@@ -25,7 +25,7 @@ from tests.support.services import (
     running_verifier,
     verifier_settings,
 )
-from verifier_svc.engine.engine import Engine
+from verifier_svc.loop import EngineLoop
 
 TIMEOUT = 2
 PROMPT = (9, 8, 7)
@@ -45,19 +45,19 @@ def drafter(zoo, tmp_path_factory):
 class Streams:
     """A verifier whose passes are slow until the block ends, so that its answers last."""
 
-    def __init__(self, engine, ports):
-        self.engine, self.ports, self.hurry = engine, ports, threading.Event()
+    def __init__(self, loop, ports):
+        self.loop, self.ports, self.hurry = loop, ports, threading.Event()
         self.stalls, self.drafted, self.steps = 0, [], 0
         self.longest_wait = 0
-        forward = engine.target.forward
-        engine.target.forward = lambda spans: (self.hurry.wait(0.1), forward(spans))[1]
-        engine.on_step = self._note
+        forward = loop.engine.target.forward
+        loop.engine.target.forward = lambda spans: (self.hurry.wait(0.1), forward(spans))[1]
+        loop.on_step = self._note
 
-    def _note(self, step):
+    def _note(self, step, verdicts):
         self.steps += 1
-        self.stalls += any(part.awaited and not part.draft for part in step.parts)
+        self.stalls += any(each.awaited and not each.draft for each in verdicts)
         self.longest_wait = max(self.longest_wait, step.idle_since and step.start - step.idle_since)
-        self.drafted = [part for part in step.parts if part.draft]
+        self.drafted = [each for each in verdicts if each.draft]
 
     async def speculating(self, count=2):
         self.drafted = []
@@ -70,12 +70,12 @@ class Streams:
 
 @asynccontextmanager
 async def streaming(zoo, monkeypatch, requests=REQUESTS, draft_timeout=TIMEOUT):
-    engines = capture(monkeypatch, Engine)
+    loops = capture(monkeypatch, EngineLoop)
     async with (
         running_verifier(zoo.target, draft_timeout=draft_timeout) as ports,
         AsyncClient(ports["--port"]) as client,
     ):
-        streams = Streams(engines[0], ports)
+        streams = Streams(loops[0], ports)
         answers = asyncio.gather(*map(client.generate, requests))
         await streams.stepped(3)
         yield streams
@@ -93,7 +93,7 @@ async def test_a_fault_stalls_once_at_most_and_speculation_resumes(
     async with streaming(zoo, monkeypatch) as streams:
         proxy.target, proxy.delay = streams.ports["--draft-port"], 0
         await streams.speculating()
-        [link] = links = streams.engine.drafters.links
+        [connection] = connections = streams.loop.drafters.connections
         {
             "cut": proxy.cut,
             "freeze": lambda: service.process.send_signal(signal.SIGSTOP),
@@ -101,7 +101,7 @@ async def test_a_fault_stalls_once_at_most_and_speculation_resumes(
             "delay": lambda: setattr(proxy, "delay", 0.6 * TIMEOUT),
             "kill": service.kill,
         }[fault]()
-        await eventually(lambda: link not in links)
+        await eventually(lambda: connection not in connections)
         await streams.stepped(80 if fault == "delay" else 5)  # it returns, as slow as it was
 
         proxy.delay = 0
@@ -115,22 +115,22 @@ async def test_a_fault_stalls_once_at_most_and_speculation_resumes(
 
 
 async def test_a_frozen_drafter_that_owes_nothing_is_dropped_too(zoo, monkeypatch, drafter):
-    engines, process = capture(monkeypatch, Engine), drafter.service.process
+    loops, process = capture(monkeypatch, EngineLoop), drafter.service.process
     async with running_verifier(zoo.target, draft_timeout=1) as ports:
-        drafter.proxy.target, links = ports["--draft-port"], engines[0].drafters.links
-        await eventually(lambda: links)
+        drafter.proxy.target, connections = ports["--draft-port"], loops[0].drafters.connections
+        await eventually(lambda: connections)
         process.send_signal(signal.SIGSTOP)
-        await eventually(lambda: not links)
+        await eventually(lambda: not connections)
         process.send_signal(signal.SIGCONT)
-        await eventually(lambda: links)
+        await eventually(lambda: connections)
 
 
 async def test_a_drafter_joins_64_live_sequences_with_no_stall(zoo, monkeypatch, drafter):
     requests = [greedy([index, *range(40)], 80) for index in range(64)]
     async with streaming(zoo, monkeypatch, requests, draft_timeout=10) as streams:
-        await eventually(lambda: len(streams.engine.scheduler.running) == 64)
+        await eventually(lambda: len(streams.loop.engine.scheduler.running) == 64)
         streams.hurry.set()
-        await eventually(lambda: streams.engine.scheduler.running[-1].usage.steps)
+        await eventually(lambda: streams.loop.engine.scheduler.running[-1].usage.steps)
         streams.hurry.clear()
         drafter.proxy.target = streams.ports["--draft-port"]
         await streams.speculating(64)
@@ -138,13 +138,13 @@ async def test_a_drafter_joins_64_live_sequences_with_no_stall(zoo, monkeypatch,
 
 
 async def test_a_prefill_far_longer_than_the_timeout_stalls_nobody(zoo, monkeypatch):
-    catch_up, chunks, ends = ModelDrafter.catch_up, [], threading.Event()
+    prefill, chunks, ends = ModelDrafter.prefill, [], threading.Event()
 
     def slow(self, sequences):
         chunks.append(ends.wait(0.2))
-        return catch_up(self, sequences)
+        return prefill(self, sequences)
 
-    monkeypatch.setattr(ModelDrafter, "catch_up", slow)
+    monkeypatch.setattr(ModelDrafter, "prefill", slow)
     requests = [REQUESTS[0], greedy([*range(250)] * 4, 400)]
     async with streaming(zoo, monkeypatch, requests) as streams:
         async with running_drafter(zoo.draft, streams.ports["--draft-port"], prefill_chunk=32):

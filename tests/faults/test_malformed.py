@@ -142,14 +142,14 @@ def assert_fit_for_a_kernel(tree):
 
 def test_no_random_tree_reaches_a_kernel_unless_it_is_sound(zoo, monkeypatch):
     target, outcomes = runner(zoo.target), set()
-    verify, expected = target.device.sampler.verify, stock_greedy(zoo.target, PROMPT, 8)
+    verify, expected = target.backend.sampler.verify, stock_greedy(zoo.target, PROMPT, 8)
 
     def checked(logits, trees, draws):
         for tree in trees:
             assert_fit_for_a_kernel(tree)
         return verify(logits, trees, draws)
 
-    monkeypatch.setattr(target.device.sampler, "verify", checked)
+    monkeypatch.setattr(target.backend.sampler, "verify", checked)
 
     @settings(max_examples=600)
     @given(st.data(), TREES, st.booleans())
@@ -157,13 +157,15 @@ def test_no_random_tree_reaches_a_kernel_unless_it_is_sound(zoo, monkeypatch):
         pair = Lockstep(target)
         drafter = pair.attach(ScriptedDrafter([]), max_nodes=BUDGET)
         answer = pair.submit(Request(PROMPT, max_tokens=8) if sampled else greedy(PROMPT, 8))
-        pair.turn()
-        assert pair.engine.turn() > 0
+        pair.step()
+        assert pair.loop.step() > 0
         sent = data.draw(mutated(encoded(Draft(0, 1, tree))))
         with suppress(DecodeError, ProtocolError):
             events = wire.decode_drafter_events(SpeculateRequest.FromString(sent))
-            pair.engine.drafters.receive(drafter.link, events)
-        outcomes.add((drafter.link in pair.engine.drafters.links, bool(answer.sequence.tree)))
+            pair.loop.drafters.receive(drafter.connection, events)
+        outcomes.add(
+            (drafter.connection in pair.loop.drafters.connections, bool(answer.sequence.tree))
+        )
         drafter.leave()
         pair.run()
         assert len(answer.tokens) == 8

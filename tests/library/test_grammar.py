@@ -25,8 +25,8 @@ def accepts(guide, text):
 
 
 def chain_of_references(length):
-    links = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(length)}
-    return {"$defs": links | {f"d{length}": {}}, "$ref": "#/$defs/d0"}
+    connections = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(length)}
+    return {"$defs": connections | {f"d{length}": {}}, "$ref": "#/$defs/d0"}
 
 
 @pytest.mark.parametrize("text", ['a"b', "é🙂\n\\/", "", "a.*", "x<end>y", "\x7f\0"], ids=ascii)

@@ -15,7 +15,7 @@ from transformers import DynamicCache
 from transformers.modeling_layers import MtpModel
 from transformers.models.glm4_moe.modeling_glm4_moe import Glm4MoePreTrainedModel
 
-from drafter_svc.tree import logits as guessing
+from drafter_svc.methods import neural
 from draftwire import Request, Usage
 from tests.support import drafts
 from tests.support.lockstep import GREEDY, Lockstep
@@ -57,7 +57,7 @@ HEADS = {
 
 def drafted_rows(target, draft):
     """The (tokens, path) of each row, and the rows, over chunked prefill, reuse and rollbacks."""
-    asked, rows, guess = [], [], guessing.guess
+    asked, rows, guess = [], [], neural.candidates_from
 
     def record(sampler, logits, parents):
         asked.extend((tuple(sequence.tokens), path) for sequence, path in parents)
@@ -68,7 +68,7 @@ def drafted_rows(target, draft):
     pair.attach(drafts.drafter_for(target, draft, model={"prefill_chunk": 5}))
     prompts = [(9,), tuple(range(40, 60)), (*range(40, 58), 7)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(guessing, "guess", record)
+        patch.setattr(neural, "candidates_from", record)
         results = pair.run(*(Request(each, max_tokens=10, sampling=FAVOURING) for each in prompts))
     usage = sum((each.usage for each in results), Usage())
     assert 3 < usage.accepted_tokens < usage.draft_tokens

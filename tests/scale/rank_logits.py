@@ -18,13 +18,13 @@ NODES = [(-1, 5), (-1, 6), (1, 7)]
 
 def logits_and_features(model):
     """Of a tree, and of the step after its second branch was accepted."""
-    model.tap((1,))
+    model.set_aux_layers((1,))
     table = PageTable(model.pool)
     table.reserve(16)
     first = model.forward([table.extend(PROMPT, NODES, logit_rows=4)])
     model.move([table.keep([1, 2])])
     second = model.forward([table.extend([9], logit_rows=1)])
-    return torch.cat([first, second]), torch.from_numpy(model.features()).view(torch.bfloat16)
+    return torch.cat([first, second]), torch.from_numpy(model.aux_states()).view(torch.bfloat16)
 
 
 class Done(Exception):
@@ -45,19 +45,19 @@ def main(device, *names):
     # A process joins one group for good, so it serves for all the models, and a call ends each.
     group = runner.Group(Rank(index, count, index, count), torch.device("cpu"))
     group._on_gpu = device == "cuda"  # gloo then stands in for NCCL's all_reduce
-    runner.Group, tell = lambda *_: group, group.tell
+    runner.Group, broadcast = lambda *_: group, group.broadcast
 
     def until_done(*call):
-        if (value := tell(*call)) == "done":
+        if (value := broadcast(*call)) == "done":
             raise Done
         return value
 
-    group.tell = until_done
+    group.broadcast = until_done
     for name in names:
         small = {"max_batch": 1, "max_context": 32, "prefill_chunk": 8}
         settings = ModelSettings(name, device=device, dtype=Dtype.FLOAT32, **small)
         with suppress(Done):
             ours = logits_and_features(runner.ModelRunner(settings, rank=group.rank))
             print(json.dumps([each.tolist() for each in ours]), file=sys.stderr, flush=True)
-            group.tell("done")
+            group.broadcast("done")
     os._exit(0)

@@ -23,7 +23,7 @@ from tests.support.services import (
     running_drafter_with,
     running_verifier,
 )
-from verifier_svc.engine.engine import Engine
+from verifier_svc.loop import EngineLoop
 from verifier_svc.settings import Access
 
 PROMPT = tuple(range(40))
@@ -31,7 +31,7 @@ PROMPT = tuple(range(40))
 
 def turn_together(*pairs):
     """The drafters hear from every verifier before they work."""
-    busy = [each.engine.turn() is not None for each in pairs]
+    busy = [each.loop.step() is not None for each in pairs]
     for step in ("listen", "settle", "answer"):
         for end in (end for each in pairs for end in each.attached):
             getattr(end, step)()
@@ -63,11 +63,11 @@ def test_a_verifier_counts_other_verifiers_sequences_in_a_drafters_load(zoo):
         for index in range(count):
             pair.submit(greedy([index], 100))
         turn_together(one, other)
-    assert (len(crowded.link.seats), len(idle.link.seats)) == (1, 4)
+    assert (len(crowded.connection.states), len(idle.connection.states)) == (1, 4)
     idle.leave()
     other.attached.remove(idle)
     turn_together(one, other)
-    assert len(crowded.link.seats) == 5
+    assert len(crowded.connection.states) == 5
 
 
 def test_verifiers_that_race_for_the_last_places_do_not_overfill_a_drafter(zoo):
@@ -75,7 +75,7 @@ def test_verifiers_that_race_for_the_last_places_do_not_overfill_a_drafter(zoo):
     end = other.share(one.attach(model_drafter(zoo.draft), max_sequences=3), "other")
     answers = [each.submit(greedy(PROMPT, n)) for each, n in ((one, 9), (other, 60)) * 2]
     turn_together(one, other)
-    assert (end.engine.open_sequences(), len(end.link.seats)) == (3, 1)
+    assert (end.engine.open_sequences(), len(end.connection.states)) == (3, 1)
     while turn_together(one, other):
         pass
     for each in answers:
@@ -118,16 +118,16 @@ async def test_a_drafter_follows_a_name_and_checks_certificates_against_it(
     authority.cert_pem.write_to_path(tmp_path / "ca")
     authority.issue_cert("fleet").private_key_and_cert_chain_pem.write_to_path(tls.cert)
     settings = replace(drafter_settings(zoo.draft, "fleet:1"), verifier_tls=Tls(ca=tmp_path / "ca"))
-    engines, access = capture(monkeypatch, Engine), Access(draft_tls=tls)
+    loops, access = capture(monkeypatch, EngineLoop), Access(draft_tls=tls)
     async with running_drafter_with(settings, until_ready=False), AsyncExitStack() as first:
         await eventually(lambda: "fleet:1 has no address yet" in caplog.text)
         old = await first.enter_async_context(running_verifier(zoo.target, access=access))
         dns.add(old["--draft-port"])
-        await eventually(lambda: engines[0].drafters.links)
+        await eventually(lambda: loops[0].drafters.connections)
         async with running_verifier(zoo.target, access=access) as new:
             dns.add(new["--draft-port"])
             dns.remove(old["--draft-port"])
-            await eventually(lambda: engines[1].drafters.links)
+            await eventually(lambda: loops[1].drafters.connections)
             for ports in (old, new):  # one that has left DNS may still be draining
                 async with AsyncClient(ports["--port"]) as client:
                     assert (await client.generate(greedy(PROMPT, 100))).usage.drafted_steps
@@ -150,23 +150,23 @@ async def test_a_drafter_ends_only_if_every_verifier_refuses_it(zoo, caplog):
 
 
 async def test_the_method_is_swapped_under_load_and_no_answer_changes(zoo, monkeypatch):
-    (target, ways), engines = drafts.family(zoo), capture(monkeypatch, Engine)
+    (target, ways), loops = drafts.family(zoo), capture(monkeypatch, EngineLoop)
     requests = [Request(PROMPT, max_tokens=900, sampling=Sampling(seed=seed)) for seed in range(3)]
     hurry, drafted = threading.Event(), []
 
-    def on_step(step):
-        drafted.append(sum(bool(part.draft) for part in step.parts))
+    def on_step(_, verdicts):
+        drafted.append(sum(bool(each.draft) for each in verdicts))
         hurry.wait(0.1)
 
     async with running_verifier(target) as ports, AsyncClient(ports["--port"]) as client:
-        engines[0].on_step, old = on_step, AsyncExitStack()
+        loops[0].on_step, old = on_step, AsyncExitStack()
         answers = asyncio.gather(*map(client.generate, requests))
         for way in (ways["model"], ways["eagle3"], {"method": Method.SUFFIX}):
             settings = drafts.settings_for(target, **way, verifiers=(ports["--draft-port"],))
             new = AsyncExitStack()
             await new.enter_async_context(running_drafter_with(settings))
             await old.aclose()
-            await eventually(lambda: len(engines[0].drafters.links) == 1)
+            await eventually(lambda: len(loops[0].drafters.connections) == 1)
             old, drafted[:] = new, []
             await eventually(lambda: drafted.count(len(requests)) > 2)
         await old.aclose()

@@ -1,4 +1,4 @@
-"""Models with random weights."""
+"""Llamas of published sizes with random weights, and how far a GPU may round their logits."""
 
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,11 @@ SIZES_OF_KV = ("num_key_value_heads", "vocab_size", "tie_word_embeddings")
 LLAMA_8B = (4096, 14336, 32, 32, 8, 128_256, False)  # Llama-3.1-8B
 LLAMA_1B = (2048, 8192, 16, 32, 8, 128_256, True)  # Llama-3.2-1B
 TINY = (16, 24, 1, 2, 1, 100, False)
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """How far two runs may disagree on a logit, as a share of the largest one of its row."""
+    return max(4 * torch.finfo(dtype).eps, 1e-4)
 
 
 def llama_config(sizes: tuple[int, ...], context: int) -> Any:

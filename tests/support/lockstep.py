@@ -18,9 +18,11 @@ from draftwire.protocol.speculation import Hello
 from draftwire.sampling.tree import Tree
 from draftwire.settings import ModelSettings
 from verifier_svc.engine.engine import Engine
+from verifier_svc.loop import EngineLoop
 from verifier_svc.settings import Overlap, VerifierSettings
-from verifier_svc.speculation.connection import Dismissal, Link, welcome_of
+from verifier_svc.speculation.connection import Dismissal, DrafterConnection
 from verifier_svc.speculation.costs import Costs
+from verifier_svc.speculation.handshake import welcome_of
 
 GREEDY = Sampling(temperature=0)
 
@@ -93,7 +95,7 @@ class ScriptedDrafter(Drafter):
     def reserve(self, sequence):
         return True
 
-    def catch_up(self, sequences):
+    def prefill(self, sequences):
         return sequences
 
     def draft(self, sequences):
@@ -151,29 +153,29 @@ class Answer:
 class Attached:
     """A drafter's end of a stream, with the messages that are on their way in each direction."""
 
-    def __init__(self, engine, drafter, hello, encoded, shared=None, scope=""):
-        self._encoded = encoded
-        self._pool, self.inbox, self.outbox, self.dismissal = engine.drafters, [], [], None
+    def __init__(self, loop, drafter, hello, encoded, shared=None, scope=""):
+        self._encoded, engine = encoded, loop.engine
+        self._pool, self.inbox, self.outbox, self.dismissal = loop.drafters, [], [], None
         welcome = welcome_of(engine.target)
         random, compile_guide = np.random.default_rng(0), partial(compiled, engine.target)
         compile_guide = None if drafter.tokenizer is None else compile_guide
         self.engine = shared or DrafterEngine(drafter, hello, compile_guide)
         self.session = self.engine.new_session(welcome, self.outbox.append, random, scope)
         self.engine.attach(self.session)
-        self.link = Link("test", hello, self.inbox.append)
-        self._pool.attach(self.link)
+        self.connection = DrafterConnection("test", hello, self.inbox.append, engine.scheduler)
+        self._pool.attach(self.connection)
 
     def listen(self):
         while self.inbox:
-            news = self.inbox.pop(0)
-            if isinstance(news, Dismissal):
-                self.dismissal = news
+            events = self.inbox.pop(0)
+            if isinstance(events, Dismissal):
+                self.dismissal = events
             else:
-                self.session.receive(self._sent(news, "verifier"))
+                self.session.receive(self._sent(events, "verifier"))
 
     def answer(self):
         while self.outbox:
-            self._pool.receive(self.link, self._sent(self.outbox.pop(0), "drafter"))
+            self._pool.receive(self.connection, self._sent(self.outbox.pop(0), "drafter"))
 
     def _sent(self, events, side):
         if not self._encoded:
@@ -200,7 +202,7 @@ class Attached:
         self.answer()
 
     def leave(self):
-        self._pool.detach(self.link)
+        self._pool.detach(self.connection)
         self.engine.detach(self.session)
 
 
@@ -212,21 +214,20 @@ class Lockstep:
         overlap = Overlap.ON if overlap else Overlap.OFF
         verifier = VerifierSettings(settings, draft_timeout=draft_timeout, overlap=overlap)
         self.engine = Engine(self.target, verifier, Random(0))
+        self.loop = EngineLoop(self.engine, verifier)
         self.attached, self._encoded = [], encoded
         self.dawdling = None  # a Random, if the drafters are to lag
 
     def attach(self, drafter, *, max_nodes=FULL_TREES.nodes, max_sequences=64, planned=False):
         sizes = drafter.max_context, max_sequences, max_nodes
         hello = Hello("", *sizes, features=drafter.features, fixed_budget=not planned)
-        self.attached.append(Attached(self.engine, drafter, hello, self._encoded))
+        self.attached.append(Attached(self.loop, drafter, hello, self._encoded))
         return self.attached[-1]
 
     def share(self, other, scope):
         """Attaches a drafter that works for another verifier already."""
         own = other.engine
-        self.attached.append(
-            Attached(self.engine, own.drafter, own.hello, self._encoded, own, scope)
-        )
+        self.attached.append(Attached(self.loop, own.drafter, own.hello, self._encoded, own, scope))
         return self.attached[-1]
 
     def submit(self, request, sample_index=0):
@@ -237,11 +238,11 @@ class Lockstep:
         self.engine.scheduler.add(answer.sequence)
         return answer
 
-    def turn(self):
-        """One turn of the verifier, then the drafters' work. False once idle."""
-        busy = self.engine.turn() is not None
+    def step(self):
+        """One step of the verifier, then the drafters' work. False once idle."""
+        busy = self.loop.step() is not None
         for drafter in self.attached:
-            if drafter.link in self.engine.drafters.links:
+            if drafter.connection in self.loop.drafters.connections:
                 if busy and self.dawdling:
                     drafter.dawdle(self.dawdling)
                 else:
@@ -250,6 +251,6 @@ class Lockstep:
 
     def run(self, *requests):
         answers = [self.submit(request) for request in requests]
-        while self.turn():
+        while self.step():
             pass
         return answers

@@ -106,7 +106,7 @@ def test_no_method_changes_a_token_text_logprob_or_finish_reason(zoo, monkeypatc
                 runs.append((request, expected, pair.submit(request, index)))
             earlier.append(expected.sequence.tokens)
             for _ in range(rng.choice([0, 2, 12, 30])):
-                pair.turn()
+                pair.step()
         pair.run()
 
         assert all(each.pool.available == each.pool.size for each in holders)

@@ -8,9 +8,8 @@ from random import Random
 
 import pytest
 
-from drafter_svc.methods import lookup
+from drafter_svc.methods import lookup, neural
 from drafter_svc.settings import TreeLimits
-from drafter_svc.tree import logits as guessing
 from drafter_svc.tree.ahead import Ahead
 from draftwire import AsyncClient, Guide, Request, Sampling, Usage
 from draftwire.protocol.speculation import Open
@@ -22,7 +21,7 @@ from tests.support.models import END, stock_logits
 from tests.support.services import running_drafter, running_verifier
 from tests.support.statistics import follows
 from verifier_svc.settings import Overlap
-from verifier_svc.speculation import connection as link
+from verifier_svc.speculation import connection as connection
 
 PROMPT, LENGTH, VOCAB, SAMPLES = (0, 3, 1), 5, 4, 3000
 LIMITS = fixed(3, 2, min_score=0.05)
@@ -61,7 +60,7 @@ def fits(answers, exact):
 @pytest.fixture
 def sample(models, monkeypatch):
     # Every sequence drafts from its first step, so that timing cannot move a draw.
-    monkeypatch.setattr(link, "Seat", partial(link.Seat, ready=True))
+    monkeypatch.setattr(connection, "Seat", partial(connection.DraftState, ready=True))
 
     async def run(samplings, *, right_rule=True, with_lookup=False, planned=False, **options):
         limits, overlap = (PLANNED, Overlap.ON) if planned else (LIMITS, Overlap.OFF)
@@ -120,9 +119,9 @@ def test_it_does_so_with_the_planner_and_trees_drafted_ahead(models, monkeypatch
 async def test_rejection_sampling_from_a_cut_proposal_does_too(
     models, sample, monkeypatch, with_lookup
 ):
-    monkeypatch.setattr(guessing, "PROPOSAL_TOKENS", 2)
+    monkeypatch.setattr(neural, "PROPOSAL_TOKENS", 2)
     # Within answers this short, lookup must both weigh in and take some trees over.
-    monkeypatch.setattr(guessing, "LOOKUP_DOUBT", 0.5)
+    monkeypatch.setattr(neural, "LOOKUP_DOUBT", 0.5)
     monkeypatch.setattr(lookup, "LONG_MATCH", 2)
     answers = await sample([Sampling()] * SAMPLES, with_lookup=with_lookup)
     assert fits(answers, joint(models[0], Sampling()))
@@ -140,7 +139,7 @@ async def test_rejection_sampling_under_penalties_and_a_grammar_does_too(
         return logits
 
     # The drafter is left in the dark, so that it draws forbidden tokens too.
-    monkeypatch.setattr(link, "Open", unguided_open)
+    monkeypatch.setattr(connection, "Open", unguided_open)
     sampling, guide = (
         Sampling(logit_bias={2: 0.5}, frequency_penalty=0.7),
         Guide(regex='([!"$]|#[!"])*'),
@@ -157,18 +156,20 @@ async def test_shared_noise_gives_the_targets_distribution_over_seeds(models, sa
     assert fits(answers, joint(models[0], FILTERED))
 
 
-def top_k_tested_as_drawn(guesses):
-    return replace(guesses, tokens=list(guesses.drawn_from))
+def top_k_tested_as_drawn(candidates):
+    return replace(candidates, tokens=list(candidates.drawn_from))
 
 
-def scored_by_their_own_tokens(guesses):
-    return replace(guesses, chances=[guesses.drawn_from[token] for token in guesses.tokens])
+def scored_by_their_own_tokens(candidates):
+    return replace(
+        candidates, chances=[candidates.drawn_from[token] for token in candidates.tokens]
+    )
 
 
 @pytest.mark.parametrize("mistake", [top_k_tested_as_drawn, scored_by_their_own_tokens])
 async def test_a_wrongly_built_tree_fails_the_same_test(models, sample, monkeypatch, mistake):
-    guess = guessing._guess
-    monkeypatch.setattr(guessing, "_guess", lambda *arguments: mistake(guess(*arguments)))
+    guess = neural._draw_or_rank
+    monkeypatch.setattr(neural, "_draw_or_rank", lambda *arguments: mistake(guess(*arguments)))
     answers = await sample([Sampling()] * SAMPLES, right_rule=False)
     assert not fits(answers, joint(models[0], Sampling()))
 

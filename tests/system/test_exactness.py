@@ -6,13 +6,13 @@ import random
 import pytest
 from transformers import AutoTokenizer
 
-from benchmarks.guided import TASKS, is_valid
 from drafter_svc.settings import DrafterSettings
 from draftwire import AsyncClient, Guide, Message, Request, Sampling, Usage
 from draftwire.settings import ModelSettings
 from draftwire_cli.launcher import launch
 from tests.support.lockstep import Lockstep, fixed, greedy, model_drafter
 from tests.support.models import stock_greedy
+from tests.support.schemas import TASKS, is_valid
 from tests.support.services import running_drafter, running_verifier
 from verifier_svc.settings import VerifierSettings
 

@@ -86,8 +86,8 @@ class History:
 
     def act(self):
         drafter = self.drafter
-        weights = {self.submit: 4, self.cancel: 2, self.reconnect: 1, self.pair.turn: 20}
-        steps = (self.pair.engine.turn, drafter.listen, drafter.engine.work, drafter.answer)
+        weights = {self.submit: 4, self.cancel: 2, self.reconnect: 1, self.pair.step: 20}
+        steps = (self.pair.loop.step, drafter.listen, drafter.engine.work, drafter.answer)
         weights |= dict.fromkeys(steps, 8)
         self.rng.choices(list(weights), list(weights.values()))[0]()
 
@@ -104,11 +104,11 @@ def test_no_page_leaks_and_rollback_leaves_the_logits_of_a_fresh_prefill(zoo):
             target.assert_each_page_is_accounted_for()
             draft.assert_each_page_is_accounted_for()
             seen["preempted"] += any(s.usage.steps for s in history.pair.engine.scheduler.waiting)
-            seen["declined"] += len(history.drafter.link.declined)
+            seen["declined"] += len(history.drafter.connection.declined)
         history.pair.run()
         for pool in (target.runner.pool, draft.runner.pool):
             assert pool.available == pool.size
-        assert [*history.pair.engine.drafters.links] == [history.drafter.link]
+        assert [*history.pair.loop.drafters.connections] == [history.drafter.connection]
 
         seen["cancelled"] += sum(history.cancelled)
         for request, result in history.results:

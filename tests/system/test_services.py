@@ -355,4 +355,4 @@ async def test_a_stream_survives_the_loss_of_its_drafter(zoo, monkeypatch):
         plain = await client.generate(greedy(PROMPT, 1000))
     assert Completion.join(chunks).token_ids == plain.token_ids
     assert not any(chunk.from_draft for chunk in chunks[-50:])
-    assert not pools[0].links
+    assert not pools[0].connections

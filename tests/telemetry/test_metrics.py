@@ -12,20 +12,20 @@ from tests.support.collector import collecting
 from tests.support.lockstep import Lockstep, ScriptedDrafter, greedy, model_drafter
 from tests.support.services import capture, eventually, running_drafter, running_verifier
 from tests.support.telemetry import scrape
-from verifier_svc.engine.engine import Engine
+from verifier_svc.loop import EngineLoop
 
 PROMPT = tuple(range(40))
 
 
 async def test_the_counts_are_those_of_the_answers(zoo, monkeypatch):
-    engines = capture(monkeypatch, Engine)
+    loops = capture(monkeypatch, EngineLoop)
     async with (
         running_verifier(zoo.target) as ports,
         running_drafter(zoo.draft, ports["--draft-port"]),
         AsyncClient(ports["--port"]) as client,
     ):
-        steps, record = [], engines[0].on_step
-        engines[0].on_step = lambda step: steps.append(record(step))
+        steps, record = [], loops[0].on_step
+        loops[0].on_step = lambda *step: steps.append(record(*step))
         answers = [await client.generate(greedy(PROMPT, 60, profile=True)) for _ in range(2)]
         usage = sum((each.usage for each in answers), Usage())
         await eventually(lambda: len(steps) == usage.steps)
@@ -106,7 +106,7 @@ async def test_metrics_go_by_otlp_too(zoo, monkeypatch):
 )
 def test_a_step_without_a_tree_has_its_reason(zoo, monkeypatch, case, reasons):
     run, seen = Lockstep(zoo.target), []
-    run.engine.on_step = lambda step: seen.extend(part.undrafted for part in step.parts)
+    run.loop.on_step = lambda _, verdicts: seen.extend(each.undrafted for each in verdicts)
     monkeypatch.setattr("verifier_svc.speculation.planner.Planner.gain", lambda *_: 0)
     if case == "too long":
         run.attach(model_drafter(zoo.draft, max_context=16))
@@ -120,11 +120,11 @@ def test_a_step_without_a_tree_has_its_reason(zoo, monkeypatch, case, reasons):
 
 def test_a_lost_drafter_and_a_short_answer_are_not_put_down_to_the_planner(zoo):
     run, seen = Lockstep(zoo.target), []
-    run.engine.on_step = lambda step: seen.extend(part.undrafted for part in step.parts)
+    run.loop.on_step = lambda _, verdicts: seen.extend(each.undrafted for each in verdicts)
     lost = run.attach(ScriptedDrafter([]))
     run.submit(greedy(PROMPT, 4))
-    run.turn()
-    assert run.engine.turn() > 0
+    run.step()
+    assert run.loop.step() > 0
     lost.leave()
     run.attach(ScriptedDrafter([]), max_sequences=0)
     run.run()

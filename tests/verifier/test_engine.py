@@ -87,7 +87,7 @@ def test_a_newcomer_prefills_in_chunks_beside_a_running_tree(scripted):
     pair = scripted(prefill_chunk=8)
     passes = record_passes(pair.target)
     pair.submit(greedy(PROMPT, 40))
-    pair.turn()
+    pair.step()
     pair.run(greedy(range(20), 1))
     assert passes[:4] == [[5], [5, 8], [5, 8], [5, 4]]
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from drafter_svc.tree import logits as guessing
+from drafter_svc.methods import neural
 from draftwire.cache.pages import PagePool
 from draftwire.protocol.speculation import FeatureNeeds
 from tests.support import drafts
@@ -75,12 +75,12 @@ def test_a_newcomer_starts_where_there_are_features_and_the_target_runs_nothing_
     passes = record_passes(pair.target)
     pair.submit(greedy(PROMPT, 30))
     for _ in range(3):
-        pair.turn()
+        pair.step()
     attached = pair.attach(first, max_nodes=4)
     for _ in range(3):
-        pair.turn()
+        pair.step()
     attached.leave()
-    pair.turn()
+    pair.step()
     pair.attach(second, max_nodes=4)
     pair.run()
     assert [min(*each.heard.values()) for each in (first, second)] == [42, 42]
@@ -103,8 +103,8 @@ def test_a_long_prompts_features_go_in_bounded_messages(zoo, script, monkeypatch
     pair = Lockstep(zoo.target)
     attached = pair.attach(listener(script, (1,)))
     pair.submit(greedy(PROMPT, 9))
-    pair.engine.turn()
-    pair.engine.turn()
+    pair.loop.step()
+    pair.loop.step()
     sizes = [sum(len(getattr(event, "data", "")) for event in each) for each in attached.inbox]
     assert sum(sizes) == len(PROMPT) * 54 * 2
     assert max(sizes) <= 1000
@@ -133,10 +133,12 @@ def test_a_head_drafts_behind_a_cached_prefix_that_has_no_features(zoo, method):
 @pytest.mark.parametrize("method", ["eagle3", "mtp", "dflash"])
 def test_a_head_gives_the_same_logits_on_cuda(zoo, gpu, monkeypatch, method):
     target, ways = drafts.family(zoo)
-    rows, guess = {}, guessing.guess
+    rows, guess = {}, neural.candidates_from
     for device in ("cpu", "cuda"):
         own = rows[device] = []
-        monkeypatch.setattr(guessing, "guess", lambda *a, own=own: own.append(a[1]) or guess(*a))
+        monkeypatch.setattr(
+            neural, "candidates_from", lambda *a, own=own: own.append(a[1]) or guess(*a)
+        )
         pair, options = Lockstep(target), {"device": device, "dtype": "float32", "max_batch": 1}
         pair.attach(drafts.drafter_for(target, **ways[method], model=options))
         pair.run(replace(greedy(PROMPT, 4), ignore_eos=True))

@@ -21,8 +21,9 @@ from tests.support.lockstep import (
     simulate_a_large_target,
 )
 from tests.support.models import stock_greedy
+from verifier_svc.engine.scheduler import Load
 from verifier_svc.speculation import drafters
-from verifier_svc.speculation.planner import Load
+from verifier_svc.speculation.connection import Stage
 
 PROMPT = (2, 7, 1, 8)
 SEEDED = Request(PROMPT, max_tokens=60, sampling=Sampling(temperature=0.05, seed=1), profile=True)
@@ -34,7 +35,7 @@ def test_a_draft_that_foresees_every_verdict_is_waited_for_only_once(zoo, overla
     [expected] = pair.run(SEEDED)
     drafter = pair.attach(model_drafter(zoo.target, fixed(3, 1)), max_nodes=3)
     result = pair.submit(SEEDED)
-    while (wait := pair.engine.turn()) is not None:
+    while (wait := pair.loop.step()) is not None:
         waits += wait > 0
         drafter.settle()
     assert result.tokens == expected.tokens
@@ -47,8 +48,8 @@ def awaiting_a_verdict(zoo):
     pair = Lockstep(zoo.target, overlap=True)
     drafter = pair.attach(ScriptedDrafter([0] * 99))
     result = pair.submit(greedy(PROMPT, 20))
-    pair.turn()
-    pair.turn()
+    pair.step()
+    pair.step()
     return pair, drafter, result
 
 
@@ -63,7 +64,7 @@ def awaiting_a_verdict(zoo):
 def test_early_trees_are_checked_like_any_other(zoo, trees, reason):
     pair, drafter, result = awaiting_a_verdict(zoo)
     early = [Draft(0, 2, tree, (token,)) for token, tree in enumerate(trees)]
-    pair.engine.drafters.receive(drafter.link, early)
+    pair.loop.drafters.receive(drafter.connection, early)
     pair.run()
     drafter.listen()
     assert reason in drafter.dismissal.reason
@@ -73,19 +74,21 @@ def test_early_trees_are_checked_like_any_other(zoo, trees, reason):
 @pytest.mark.parametrize("offset", [0, 1], ids=["foreseen", "other"])
 def test_an_early_tree_that_crosses_its_verdict_counts_only_if_it_foresaw_it(zoo, offset):
     pair, drafter, result = awaiting_a_verdict(zoo)
-    assert pair.engine.turn() == 0
-    assert pair.engine.turn() > 0
+    assert pair.loop.step() == 0
+    assert pair.loop.step() > 0
     *path, last = result.steps[-1].tokens
-    pair.engine.drafters.receive(drafter.link, [Draft(0, 2, Tree(), (*path, last + offset))])
-    assert (pair.engine.turn() > 0) == bool(offset)
+    pair.loop.drafters.receive(drafter.connection, [Draft(0, 2, Tree(), (*path, last + offset))])
+    assert (pair.loop.step() > 0) == bool(offset)
 
 
 def test_one_half_of_a_batch_runs_while_the_other_halfs_trees_are_due(zoo):
     pair = Lockstep(zoo.target, overlap=True)
     drafter, passes = pair.attach(model_drafter(zoo.draft)), record_passes(pair.target)
     results, overlapped = [pair.submit(greedy(PROMPT[:n], 30)) for n in (1, 2, 3, 4)], 0
-    while (wait := pair.engine.turn()) is not None:
-        overlapped += not wait and any(seat.is_due for seat in drafter.link.seats.values())
+    while (wait := pair.loop.step()) is not None:
+        overlapped += not wait and any(
+            e.stage is Stage.DUE for e in drafter.connection.states.values()
+        )
         drafter.settle()
     assert overlapped > 10
     assert max(map(len, passes[1:])) == 2
@@ -108,13 +111,13 @@ def test_a_useless_draft_model_stops_running_and_a_useful_one_does_not(zoo, monk
     method = ScriptedDrafter(PROMPT + script if useful else [258] * 999)
     drafter = pair.attach(method, planned=True)
     result, idle = pair.submit(greedy(PROMPT, 200)), 0
-    while pair.turn():
+    while pair.step():
         idle += not drafter.session.sequences
     assert result.tokens == script
     if useful:
-        assert (drafter.link.opened, idle < 2, result.usage.steps < 40) == (1, True, True)
+        assert (drafter.connection.opened, idle < 2, result.usage.steps < 40) == (1, True, True)
     else:
-        assert (drafter.link.opened > 1, idle > 170) == (True, True)
+        assert (drafter.connection.opened > 1, idle > 170) == (True, True)
 
 
 @pytest.mark.parametrize(("overlap", "opened"), [(False, 2), (True, 3)])
@@ -127,7 +130,7 @@ def test_a_prefill_that_would_cost_the_target_more_than_it_saves_is_not_asked_fo
     drafter = pair.attach(model_drafter(zoo.target), planned=True)
     for max_tokens in (30, 10, 200):
         pair.run(greedy(range(40), max_tokens))
-    assert drafter.link.opened == opened
+    assert drafter.connection.opened == opened
 
 
 @pytest.mark.parametrize(("share", "opened"), [(0.5, 2), (1.5, 1)])
@@ -137,11 +140,13 @@ def test_a_draft_that_reads_a_token_slower_than_it_gains_one_is_not_asked(
     simulate_a_large_target(monkeypatch)
     monkeypatch.setattr(drafters, "FADING", 1)
     pair = Lockstep(zoo.target)
-    link = pair.attach(model_drafter(zoo.target), planned=True).link
+    connection = pair.attach(model_drafter(zoo.target), planned=True).connection
     pair.run(greedy(PROMPT, 30))
-    link.seconds_per_token = share * pair.engine.drafters.links[link].gain(Load(1, 1, 100))
+    connection.seconds_per_token = share * pair.loop.drafters.connections[connection].gain(
+        Load(1, 1, 100)
+    )
     pair.run(greedy(PROMPT, 200))
-    assert link.opened == opened
+    assert connection.opened == opened
 
 
 def test_a_drafter_that_was_once_slow_to_catch_up_is_tried_again(zoo, monkeypatch):
@@ -150,7 +155,7 @@ def test_a_drafter_that_was_once_slow_to_catch_up_is_tried_again(zoo, monkeypatc
     pair = Lockstep(zoo.target)
     drafter = pair.attach(model_drafter(zoo.target), planned=True)
     pair.run(greedy(PROMPT, 20))
-    drafter.link.seconds_per_token = 1e9
+    drafter.connection.seconds_per_token = 1e9
     drafted = [bool(pair.run(greedy(PROMPT, 30))[0].usage.drafted_steps) for _ in range(4)]
     assert (drafted[0], drafted[-1]) == (False, True)
 

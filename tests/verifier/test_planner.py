@@ -6,8 +6,9 @@ from random import Random
 import numpy as np
 import pytest
 
+from verifier_svc.engine.scheduler import Load
 from verifier_svc.speculation.costs import Costs
-from verifier_svc.speculation.planner import LONGEST_REST, Load, Planner, Result
+from verifier_svc.speculation.planner import LONGEST_BACKOFF, Planner, Result
 
 MOST_NODES = 32
 
@@ -108,7 +109,7 @@ def test_a_probe_brings_a_draft_back_once_it_is_good():
     world = World(cpu, 1, chance=0, claimed=0.8)
     world.run(2000)
     world.chance = 0.8
-    world.run(LONGEST_REST + 50)
+    world.run(LONGEST_BACKOFF + 50)
     assert world.run(200) > 0.95 * world.best_rate
 
 
@@ -147,16 +148,19 @@ def test_a_round_trip_that_eats_the_gain_stops_the_drafting():
 def test_a_batch_is_split_only_if_that_hides_more_than_it_costs(level, expected):
     world = World(lambda rows: 0.01 + 0.001 * rows, 16, chance=0.9, level=level, trip=level / 20)
     world.run(200)
-    assert world.planner.gains_by_turns(world.load) == expected
+    assert world.planner.gains_by_alternating(world.load) == expected
 
 
 def test_a_fixed_budget_is_never_rested_and_still_takes_turns():
     world = World(lambda rows: 0.01 + 0.001 * rows, 16, chance=0)
     world.run(50)
-    planner = Planner(world.costs, may_rest=False)
+    planner = Planner(world.costs, may_back_off=False)
     for _ in range(50):
         planner.record(world.load, Result(48, wait=1, trees=16, nodes=32, latency=1))
-    assert (planner.is_resting(world.load), planner.gains_by_turns(world.load)) == (False, True)
+    assert (planner.is_backing_off(world.load), planner.gains_by_alternating(world.load)) == (
+        False,
+        True,
+    )
 
 
 def test_one_request_among_plain_ones_is_judged_by_its_own_rows():

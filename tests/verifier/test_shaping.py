@@ -114,7 +114,7 @@ def test_a_drafter_that_joins_in_the_middle_takes_up_the_grammar_there(target):
     pair = Lockstep(target)
     result = pair.submit(request(guide="[a-c]{9}-[x-z]{9}-[0-9]{9}"))
     for _ in range(12):
-        pair.turn()
+        pair.step()
     pair.attach(model_drafter(target))
     pair.run()
     assert regex.fullmatch("[a-c]{9}-[x-z]{9}-[0-9]{9}", result.text)

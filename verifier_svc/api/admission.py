@@ -9,9 +9,9 @@ from typing import Any
 import grpc
 
 from draftwire.errors import RequestError
-from verifier_svc.engine.sequence import Progress
+from verifier_svc.engine.sequence import StepOutput
 
-News = tuple[int, Progress | RequestError]  # of the answer with that index
+Event = tuple[int, StepOutput | RequestError]  # of the answer with that index
 
 MOST_UNREAD = 1024  # steps, over all of a call's samples
 STALLED_SECONDS = 10  # a client that has read nothing for so long may lose its place
@@ -22,32 +22,32 @@ class Inbox:
 
     def __init__(self, set_paused: Callable[[bool], object], end: Callable[[], object]) -> None:
         self._set_paused, self._end, self._is_paused = set_paused, end, False
-        self._news: asyncio.Queue[News] = asyncio.Queue()
+        self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._unread_since = 0.0
 
     @property
     def is_stalled(self) -> bool:
-        return not self._news.empty() and time.monotonic() > self._unread_since + STALLED_SECONDS
+        return not self._events.empty() and time.monotonic() > self._unread_since + STALLED_SECONDS
 
-    def put(self, news: News) -> None:
-        if self._news.empty():
+    def put(self, event: Event) -> None:
+        if self._events.empty():
             self._unread_since = time.monotonic()
-        self._news.put_nowait(news)
-        if self._news.qsize() >= MOST_UNREAD and not self._is_paused:
+        self._events.put_nowait(event)
+        if self._events.qsize() >= MOST_UNREAD and not self._is_paused:
             self._is_paused = True
             self._set_paused(True)
 
-    async def get(self) -> News:
-        if self._is_paused and self._news.empty():
+    async def get(self) -> Event:
+        if self._is_paused and self._events.empty():
             self._is_paused = False
             self._set_paused(False)
         self._unread_since = time.monotonic()
-        return await self._news.get()
+        return await self._events.get()
 
     def drop(self, error: RequestError) -> None:
         """Frees what the call holds now, since its client may never read on."""
         self._end()
-        self._news = asyncio.Queue()
+        self._events = asyncio.Queue()
         self.put((0, error))
 
 

@@ -16,8 +16,8 @@ from draftwire.serving.service import binding
 from draftwire.telemetry.providers import Telemetry
 from draftwire.v1.generation_pb2_grpc import add_GenerationServiceServicer_to_server
 from draftwire.v1.speculation_pb2_grpc import add_SpeculationServiceServicer_to_server
-from verifier_svc.api.http.routes import HttpFront
-from verifier_svc.api.servicers import GenerationFront, SpeculationFront
+from verifier_svc.api.http.routes import OpenAiApi
+from verifier_svc.api.servicers import GenerationServicer, SpeculationServicer
 from verifier_svc.api.verifier import Verifier
 from verifier_svc.settings import VerifierSettings
 from verifier_svc.telemetry.calls import Calls
@@ -45,10 +45,10 @@ class Ports:
             options=((MESSAGE_LIMIT, TREES_BYTES), *keepalive(max(1, settings.draft_timeout))),
             guard=Guard(access.draft_token, _log_stranger),
         )
-        front = GenerationFront(loaded, calls)
-        add_GenerationServiceServicer_to_server(front, self._clients.server)
-        add_SpeculationServiceServicer_to_server(SpeculationFront(loaded), self._drafters.server)
-        self._app = HttpFront(loaded, calls, settings).application()
+        generation = GenerationServicer(loaded, calls)
+        add_GenerationServiceServicer_to_server(generation, self._clients.server)
+        add_SpeculationServiceServicer_to_server(SpeculationServicer(loaded), self._drafters.server)
+        self._app = OpenAiApi(loaded, calls, settings).application()
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[dict[str, str]]:

@@ -1,10 +1,11 @@
 """Turns a request's prompt into tokens."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 from draftwire.errors import RequestError, first_line
 from draftwire.protocol.generation import Message
+from verifier_svc.limits import require_tokens
 
 
 def encode_prompt(
@@ -34,14 +35,6 @@ def encode_prompt(
     return tokens
 
 
-def require_tokens(field: str, tokens: Collection[int], vocab_size: int) -> None:
-    for token in (min(tokens), max(tokens)) if tokens else ():
-        if not 0 <= token < vocab_size:
-            raise RequestError(
-                f"token id {token} in {field} is outside the vocabulary of {vocab_size}"
-            )
-
-
 def _encode(text: str, tokenizer: Any, most: int, **options: bool) -> list[int]:
     """The text's tokens, or only those of a start that is far beyond `most` already.
 
@@ -61,8 +54,10 @@ def _apply_template(messages: Sequence[Message], tokenizer: Any) -> str:
         raise RequestError("this model has no chat template: send a plain prompt (--raw)")
     if not all(message.role for message in messages):
         raise RequestError("every message needs a role")
-    turns = [vars(message) for message in messages]
+    fields = [vars(message) for message in messages]
     try:
-        return str(tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
+        return str(
+            tokenizer.apply_chat_template(fields, add_generation_prompt=True, tokenize=False)
+        )
     except Exception as error:  # a template is a program, and may fail in any way
         raise RequestError(f"the chat template refused the messages: {first_line(error)}") from None

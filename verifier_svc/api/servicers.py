@@ -24,13 +24,14 @@ from draftwire.v1.generation_pb2_grpc import GenerationServiceServicer
 from draftwire.v1.speculation_pb2 import SpeculateRequest, SpeculateResponse
 from draftwire.v1.speculation_pb2_grpc import SpeculationServiceServicer
 from verifier_svc.api.verifier import Verifier, require_loaded
-from verifier_svc.speculation.connection import Dismissal, Link, mismatch, welcome_of
+from verifier_svc.speculation.connection import Dismissal, DrafterConnection
+from verifier_svc.speculation.handshake import mismatch, welcome_of
 from verifier_svc.telemetry.calls import ID_HEADER, Calls
 
 log = logging.getLogger(__name__)
 
 
-class GenerationFront(GenerationServiceServicer):
+class GenerationServicer(GenerationServiceServicer):
     def __init__(self, loaded: asyncio.Future[Verifier], calls: Calls) -> None:
         self._loaded, self._calls = loaded, calls
 
@@ -63,7 +64,7 @@ class GenerationFront(GenerationServiceServicer):
             await context.abort(error.code, str(error))
 
 
-class SpeculationFront(SpeculationServiceServicer):
+class SpeculationServicer(SpeculationServiceServicer):
     def __init__(self, loaded: asyncio.Future[Verifier]) -> None:
         self._loaded = loaded
 
@@ -78,34 +79,37 @@ class SpeculationFront(SpeculationServiceServicer):
         except (ProtocolError, DecodeError) as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         verifier = await asyncio.shield(self._loaded)
-        target, pool = verifier.engine.target, verifier.engine.drafters
+        target, pool = verifier.engine.target, verifier.drafters
         if reason := mismatch(hello, target):
             log.warning("refused drafter %s: %s", context.peer(), reason)
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, reason)
 
         outbox: asyncio.Queue[list[VerifierEvent] | Dismissal] = asyncio.Queue()
-        link = Link(context.peer(), hello, sender_to(outbox.put_nowait))
-        verifier.thread.call(pool.attach, link)
-        reader = asyncio.create_task(_read(messages, verifier, link))
+        send, scheduler = sender_to(outbox.put_nowait), verifier.engine.scheduler
+        connection = DrafterConnection(context.peer(), hello, send, scheduler)
+        verifier.thread.call(pool.attach, connection)
+        reader = asyncio.create_task(_read(messages, verifier, connection))
         try:
             yield wire.encode_welcome(welcome_of(target))
-            while not isinstance(news := await outbox.get(), Dismissal):
-                yield wire.encode_verifier_events(news)
-            context.set_code(news.code)
-            context.set_details(news.reason)
+            while not isinstance(events := await outbox.get(), Dismissal):
+                yield wire.encode_verifier_events(events)
+            context.set_code(events.code)
+            context.set_details(events.reason)
         finally:
             reader.cancel()
-            verifier.thread.call(pool.detach, link)
+            verifier.thread.call(pool.detach, connection)
 
 
-async def _read(messages: AsyncIterator[SpeculateRequest], verifier: Verifier, link: Link) -> None:
-    pool = verifier.engine.drafters
+async def _read(
+    messages: AsyncIterator[SpeculateRequest], verifier: Verifier, connection: DrafterConnection
+) -> None:
+    pool = verifier.drafters
     try:
         async for message in messages:
             events = wire.decode_drafter_events(message)
-            verifier.thread.call(pool.receive, link, events, time.monotonic())
+            verifier.thread.call(pool.receive, connection, events, time.monotonic())
     except (ProtocolError, DecodeError) as error:
         dismissal = Dismissal(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        verifier.thread.call(pool.detach, link, dismissal)
+        verifier.thread.call(pool.detach, connection, dismissal)
     else:
-        link.send(Dismissal(grpc.StatusCode.OK, ""))
+        connection.send(Dismissal(grpc.StatusCode.OK, ""))

@@ -14,24 +14,25 @@ from draftwire.protocol.generation import Chunk, Logprob, ModelInfo, Request
 from draftwire.sampling.grammar.compiler import GrammarCompiler
 from draftwire.sampling.guide import Guide
 from draftwire.serving.model_thread import ModelThread, sender_to
-from verifier_svc.api.admission import Admission, Inbox, News
+from verifier_svc.api.admission import Admission, Event, Inbox
 from verifier_svc.api.prompts import encode_prompt
-from verifier_svc.engine.sequence import Progress, Sequence
+from verifier_svc.engine.sequence import Sequence, StepOutput
 from verifier_svc.engine.text import piece_of
 from verifier_svc.limits import Limits
 
 if TYPE_CHECKING:
     from draftwire.sampling.grammar.state import GrammarState
-    from verifier_svc.engine.engine import Engine
+    from verifier_svc.loop import EngineLoop
     from verifier_svc.telemetry.calls import Call
 
 
 class Verifier:
     def __init__(
-        self, engine: "Engine", thread: ModelThread, admission: Admission, limits: Limits
+        self, loop: "EngineLoop", thread: ModelThread, admission: Admission, limits: Limits
     ) -> None:
-        self.engine, self.thread, self.admission, self.limits = engine, thread, admission, limits
-        target, self._tokenizer = engine.target, engine.target.checkpoint.tokenizer
+        self.engine, self.drafters, target = loop.engine, loop.drafters, loop.engine.target
+        self.thread, self.admission, self.limits = thread, admission, limits
+        self._tokenizer = target.checkpoint.tokenizer
         self._grammars = GrammarCompiler(self._tokenizer)
         self._piece = cache(partial(piece_of, self._tokenizer))
         self.info = ModelInfo(
@@ -57,7 +58,7 @@ class Verifier:
             self.thread.call(sequences.clear)  # they and the inbox refer to each other
 
         inbox = Inbox(lambda paused: self.thread.call(scheduler.set_paused, sequences, paused), end)
-        # A front may handle a failure itself, in the middle of a stream.
+        # An API may handle a failure itself, in the middle of a stream.
         with call.noting_failure(), _as_internal(), self.admission.admitting(inbox, samples):
             sequences += await self._prepare_all(requests, sender_to(inbox.put))
             unfinished = sum(not each.ended for each in sequences)
@@ -76,7 +77,7 @@ class Verifier:
                 end()
 
     async def _prepare_all(
-        self, requests: Iterable[Request], send: Callable[[News], object]
+        self, requests: Iterable[Request], send: Callable[[Event], object]
     ) -> list[Sequence]:
         sequences: list[Sequence] = []
         for request in requests:
@@ -92,12 +93,12 @@ class Verifier:
             raise
 
     async def _prepare(
-        self, request: Request, first: int, send: Callable[[News], object]
+        self, request: Request, first: int, send: Callable[[Event], object]
     ) -> list[Sequence]:
         await asyncio.to_thread(self.limits.check, request)
         grammar = await self._compile(request.guide) if request.guide else None
 
-        def emit(index: int, step: Progress | RequestError) -> None:
+        def emit(index: int, step: StepOutput | RequestError) -> None:
             send((first + index, step))
 
         def samples() -> list[Sequence]:
@@ -115,7 +116,7 @@ class Verifier:
 
         return await asyncio.to_thread(samples)
 
-    def _chunks(self, index: int, sequence: Sequence, step: Progress) -> Iterator[Chunk]:
+    def _chunks(self, index: int, sequence: Sequence, step: StepOutput) -> Iterator[Chunk]:
         """A step's accepted tokens and then the target's own, as one chunk each."""
         count = len(step.tokens)
         for start, end in ((0, step.accepted), (step.accepted, count)):

@@ -1,34 +1,33 @@
-"""The verifier's step: schedule, run the target, shape, verify, commit."""
+"""The verifier's step: schedule, run the target, verify, commit."""
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from random import Random
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 import grpc
 from torch import AcceleratorError, Tensor
 
-from draftwire.cache.pages import Move, PageTable
+from draftwire.cache.pages import PageTable
 from draftwire.errors import RequestError, internal_error
 from draftwire.models.runner import ModelRunner
 from draftwire.protocol.generation import Profile, Request, Usage
-from draftwire.sampling.logits import edited, score
-from draftwire.sampling.processors import Edits, Shaper
+from draftwire.sampling.logits import apply_processors, score
+from draftwire.sampling.processors import LogitsProcessor
 from draftwire.sampling.rules import Rules
 from draftwire.sampling.tree import ROOT
 from draftwire.sampling.verification import NO_TOKEN, Draw, Outcome
-from verifier_svc.api.prompts import require_tokens
 from verifier_svc.engine.features import FeatureStore
 from verifier_svc.engine.scheduler import Batch, Scheduler
-from verifier_svc.engine.sequence import Emit, Sequence
+from verifier_svc.engine.sequence import Emit, Sequence, Verdict
 from verifier_svc.engine.steps import Step
 from verifier_svc.engine.text import StopFinder, TextStream
+from verifier_svc.limits import require_tokens
 from verifier_svc.settings import VerifierSettings
-from verifier_svc.speculation.costs import Costs
-from verifier_svc.speculation.drafters import DrafterPool
 
 if TYPE_CHECKING:
     from draftwire.sampling.grammar.state import GrammarState
@@ -44,11 +43,8 @@ class Engine:
         self.scheduler = Scheduler(
             max_batch=settings.model.max_batch, prefill_chunk=target.prefill_chunk
         )
-        self._features = FeatureStore(target.pool.size, target.blueprint.width)
-        self._costs = Costs()
-        self.drafters = DrafterPool(target, self._features, self._costs, settings)
-        self.on_step: Callable[[Step], object] = lambda _: None
-        self._last = Step()
+        self.features = FeatureStore(target.pool.size, target.width)
+        self.last_step = Step()
 
     def new_sequence(
         self,
@@ -66,7 +62,7 @@ class Engine:
             max_length=min(limit, len(prompt) + (request.max_tokens or limit)),
             request=request,
             rules=rules,
-            shaper=Shaper(rules, tokens, len(prompt), grammar),
+            processor=LogitsProcessor(rules, tokens, len(prompt), grammar),
             key=self._random.getrandbits(64),
             table=PageTable(self.target.pool, request.cache_salt),
             text=TextStream(self.target.checkpoint.tokenizer, prompt, verbatim=bool(grammar)),
@@ -79,58 +75,55 @@ class Engine:
             sequence.resume(received)
         return sequence
 
-    def turn(self) -> float | None:
-        """Steps if it can. Returns how long to wait for news, as a ModelThread takes it."""
-        self.scheduler.admit()
-        load = self.drafters.with_groups(self.scheduler.load())
-        self.drafters.update(self.scheduler.running, load)
-        if not self.scheduler.running:
-            return None
-        group = self.scheduler.next_group(load.groups)
-        if wait := self.drafters.time_to_wait(set(group)):
-            return wait
+    def step(self, group: list[Sequence]) -> list[Verdict]:
+        """Runs one pass for these running sequences. One that still prefills gets no verdict."""
         batch = self.scheduler.next_batch(group)
-        step = self._last.next(batch, self.drafters)
-        self._run(step)
-        self._costs.record(batch.rows, len(batch.spans), batch.context, step.end - step.start)
-        self.drafters.record(load, rows=batch.rows, wait=step.start - step.idle_since)
-        self.on_step(step)
-        for part in step.parts:
-            if part.sequence.on_step:
-                part.sequence.on_step(step, part)
-        self._last = Step(verified=step.verified, end=step.end)  # it holds no ended sequence
-        return 0
-
-    def _run(self, step: Step) -> None:
-        batch, device = step.batch, self.target.device
-        self.target.tap(self._features.layers)
-        with device.timing() as forward_end:
+        previous, step = self.last_step, self._start_step(batch)
+        with self.target.backend.timing() as forward_end:
             logits = self.target.forward(batch.spans)  # [roots and nodes, vocab]
-        shaped = edited(logits, self._edits(batch, logits.shape[1]))
-        trees, draws = [each.tree for each in batch.decoding], [*map(_draw, batch.decoding)]
-        outcomes = device.sampler.verify(shaped, trees, draws)
+        outcomes = self._verify(batch, logits)
         step.forwarded, step.verified = forward_end(), time.perf_counter()
-        step.add_to_profiles(self._last)
-        moves = []
+        _add_to_profiles(batch.decoding, step, previous)
+        verdicts = self._commit(batch, outcomes, logits)
+        step.end = time.perf_counter()
+        return verdicts
+
+    def _start_step(self, batch: Batch) -> Step:
+        self.last_step = Step(
+            sequences=len(batch.spans),
+            rows=sum(len(span.tokens) for span in batch.spans),
+            prefill_rows=batch.prefill_rows,
+            context=fmean(span.committed for span in batch.spans),
+            idle_since=self.last_step.end,
+            start=time.perf_counter(),
+        )
+        self.target.set_aux_layers(self.features.layers)
+        return self.last_step
+
+    def _verify(self, batch: Batch, logits: Tensor) -> list[Outcome]:
+        processors = {}  # by row
+        for sequence, root in zip(batch.decoding, batch.roots, strict=True):
+            if sequence.processor.active:
+                with self._failing_alone(sequence):
+                    for row, path in enumerate(sequence.tree.token_paths(), root):
+                        processors[row] = sequence.processor.for_row(path, logits.shape[1])
+        trees, draws = [each.tree for each in batch.decoding], [*map(_draw, batch.decoding)]
+        sampler = self.target.backend.sampler
+        return sampler.verify(apply_processors(logits, processors), trees, draws)
+
+    def _commit(self, batch: Batch, outcomes: list[Outcome], logits: Tensor) -> list[Verdict]:
+        verdicts, moves = [], []
         for sequence, outcome, root in zip(batch.decoding, outcomes, batch.roots, strict=True):
             if not sequence.ended:
                 with self._failing_alone(sequence):
-                    moves.append(self._commit(sequence, outcome, root, logits))
+                    verdict, ends = _emit(sequence, outcome, logits, root)
+                    moves.append(self.scheduler.commit(verdict, ends=ends))
+                    verdicts.append(verdict)
         self.target.move(moves)
-        if self._features.layers:
-            self._features.write(batch.spans, self.target.features())
-            self._features.move(moves)
-        step.end = time.perf_counter()
-
-    def _edits(self, batch: Batch, width: int) -> dict[int, Edits]:
-        """By row of the logits."""
-        edits = {}
-        for sequence, root in zip(batch.decoding, batch.roots, strict=True):
-            if sequence.shaper.active:
-                with self._failing_alone(sequence):
-                    for row, path in enumerate(sequence.tree.token_paths(), root):
-                        edits[row] = sequence.shaper.edits(path, width)
-        return edits
+        if self.features.layers:
+            self.features.write(batch.spans, self.target.aux_states())
+            self.features.move(moves)
+        return verdicts
 
     @contextmanager
     def _failing_alone(self, sequence: Sequence) -> Iterator[None]:
@@ -160,27 +153,41 @@ class Engine:
             min_tokens=request.min_tokens,
         )
 
-    def _commit(
-        self, sequence: Sequence, outcome: Outcome, root: int, logits: Tensor
-    ) -> list[Move]:
-        token = None if outcome.token == NO_TOKEN else outcome.token
-        progress = sequence.commit(outcome.path, token)
-        if progress.tokens:
-            if (alternatives := sequence.request.logprobs) is not None:
-                rows = [root + 1 + node for node in (ROOT, *outcome.path)][: len(progress.tokens)]
-                scores = score(logits[rows], progress.tokens, min(alternatives, logits.shape[1]))
-                progress = replace(progress, scores=tuple(scores))
-            if sequence.request.profile:
-                sequence.profile += Profile(accepted_by_depth=(1,) * progress.accepted)
-                progress = replace(progress, profile=sequence.profile)
-            sequence.emit(progress)
-        moves = sequence.table.keep(sequence.last_path)
-        # A failure beyond the answer's end is one that plain decoding never meets.
-        if token is None and not progress.finish_reason:
-            sequence.emit(_failure(sequence, logits.shape[1]))
-        if token is None or progress.finish_reason:
-            self.scheduler.end(sequence)
-        return moves
+
+def _emit(sequence: Sequence, outcome: Outcome, logits: Tensor, root: int) -> tuple[Verdict, bool]:
+    """Adds the step's tokens to the answer, and sends them. Also tells whether the answer ends."""
+    token, is_first = None if outcome.token == NO_TOKEN else outcome.token, not sequence.usage.steps
+    output = sequence.commit(outcome.path, token)
+    if output.tokens:
+        if (alternatives := sequence.request.logprobs) is not None:
+            rows = [root + 1 + node for node in (ROOT, *outcome.path)][: len(output.tokens)]
+            scores = score(logits[rows], output.tokens, min(alternatives, logits.shape[1]))
+            output = replace(output, scores=tuple(scores))
+        if sequence.request.profile:
+            sequence.profile += Profile(accepted_by_depth=(1,) * output.accepted)
+            output = replace(output, profile=sequence.profile)
+        sequence.emit(output)
+    # A failure beyond the answer's end is one that plain decoding never meets.
+    if token is None and not output.finish_reason:
+        sequence.emit(_failure(sequence, logits.shape[1]))
+    path, awaited = outcome.path[: output.accepted], bool(sequence.budget)
+    verdict = Verdict(sequence, sequence.draft, path, output.tokens, is_first, awaited)
+    return verdict, token is None or bool(output.finish_reason)
+
+
+def _add_to_profiles(sequences: list[Sequence], step: Step, previous: Step) -> None:
+    """A profile counts the rollback of the step before as wire time."""
+    if asking := [each for each in sequences if each.request.profile and each.usage.steps]:
+        idle = step.start - previous.verified
+        drafting = min(idle, max((e.draft.seconds for e in sequences if e.draft), default=0))
+        for sequence in asking:
+            sequence.profile += Profile(
+                draft_seconds=drafting,
+                wire_seconds=idle - drafting,
+                forward_seconds=step.forwarded - step.start,
+                verify_seconds=step.verified - step.forwarded,
+                early_steps=int(bool(sequence.draft and sequence.draft.assumed)),
+            )
 
 
 def _draw(sequence: Sequence) -> Draw:
@@ -190,7 +197,7 @@ def _draw(sequence: Sequence) -> Draw:
 
 def _failure(sequence: Sequence, width: int) -> RequestError:
     """Why a sequence has no next token."""
-    if cause := sequence.shaper.dead_end(width):
+    if cause := sequence.processor.dead_end(width):
         return RequestError(f"the answer cannot go on: {cause}")
     return RequestError(
         "the target model gave logits that are not finite", grpc.StatusCode.INTERNAL

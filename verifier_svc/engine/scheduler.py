@@ -1,4 +1,4 @@
-"""Continuous batching: which sequences run in each pass, and which rows of them."""
+"""Continuous batching: which rows run in each pass. It alone hands out pages and node budgets."""
 
 import time
 from collections import deque
@@ -6,9 +6,22 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from statistics import fmean
 
+from draftwire.cache.pages import Move
+from draftwire.cache.prefill import share_chunk
 from draftwire.cache.span import Span
-from verifier_svc.engine.sequence import Sequence
-from verifier_svc.speculation.planner import Load
+from draftwire.protocol.speculation import Draft
+from verifier_svc.engine.sequence import Sequence, Status, Verdict
+
+
+@dataclass(frozen=True)
+class Load:
+    """What is running."""
+
+    sequences: int
+    drafted: int  # those of them that may have trees
+    context: float  # their mean length
+    prefill_rows: int = 0  # in the next pass
+    groups: int = 1  # the sequences alternate, in so many passes
 
 
 @dataclass
@@ -23,14 +36,6 @@ class Batch:
         """For each decoding sequence, the row of its root's logits. Its nodes' rows follow."""
         return [0, *accumulate(1 + len(each.tree) for each in self.decoding)][:-1]
 
-    @property
-    def rows(self) -> int:
-        return sum(len(span.tokens) for span in self.spans)
-
-    @property
-    def context(self) -> float:
-        return fmean(span.committed for span in self.spans)
-
 
 class Scheduler:
     """First come, first served. When pages run out, the youngest sequence gives up its own."""
@@ -39,7 +44,7 @@ class Scheduler:
         self._max_batch, self._prefill_chunk = max_batch, prefill_chunk
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
-        self.parked: set[Sequence] = set()  # paused, with no pages and no place in line
+        self.parked: list[Sequence] = []
         self._last_group: set[Sequence] = set()
         self.preemptions = 0
 
@@ -49,26 +54,20 @@ class Scheduler:
     def end(self, sequence: Sequence) -> None:
         """Frees a finished or cancelled sequence. Ending it again does nothing."""
         if not sequence.ended:
-            sequence.ended = True
-            sequence.table.release()
+            self._move(sequence, Status.ENDED)
             self._last_group.discard(sequence)
-            if sequence in self.parked:
-                self.parked.remove(sequence)
-            else:
-                (self.running if sequence in self.running else self.waiting).remove(sequence)
 
     def set_paused(self, sequences: list[Sequence], paused: bool) -> None:
         """Paused ones are parked after the step that they are in. They return first in line."""
         for sequence in reversed(sequences):
             sequence.paused = paused
-            if sequence in self.parked and not paused:
-                self.parked.remove(sequence)
-                self.waiting.appendleft(sequence)
+            if sequence.status is Status.PARKED and not paused:
+                self._move(sequence, Status.WAITING)
 
     def admit(self) -> None:
         """Finds pages for the running sequences' committed tokens, and then for waiting ones.
 
-        A sequence that has been asked for a tree has its pages, and keeps them.
+        A sequence that has a budget has its pages, and keeps them.
         """
         for sequence in [each for each in self.running if each.paused and not each.budget]:
             self._preempt(sequence)
@@ -81,12 +80,26 @@ class Scheduler:
                 self._preempt(untied.pop())
                 self.preemptions += 1
         while self.waiting and len(self.running) < self._max_batch:
-            if self.waiting[0].paused:
-                self.parked.add(self.waiting.popleft())
-            elif _start(self.waiting[0]):
-                self.running.append(self.waiting.popleft())
+            if (first := self.waiting[0]).paused:
+                self._move(first, Status.PARKED)
+            elif _start(first):
+                self._move(first, Status.RUNNING)
             else:
                 break
+
+    def grant(self, sequence: Sequence, nodes: int) -> int:
+        """Gives a budget of all the nodes, with their pages, or else none.
+
+        So no tree is ever refused for its own size.
+        """
+        is_decoding = sequence.status is Status.RUNNING and len(sequence.pending) == 1
+        fits = nodes and is_decoding and _reserve(sequence, nodes)
+        sequence.budget = nodes if fits else 0
+        return sequence.budget
+
+    def assign(self, sequence: Sequence, draft: Draft) -> None:
+        """Gives a sequence the tree for its next step, which must be within its budget."""
+        sequence.draft = draft
 
     def load(self) -> Load:
         running = self.running
@@ -104,39 +117,63 @@ class Scheduler:
         """All that run, or with two groups, up to half of them, from those that last sat out."""
         if groups == 1:
             return self.running
-        rested = [each for each in self.running if each not in self._last_group]
-        return (rested or self.running)[: -(-len(self.running) // 2)]
+        others = [each for each in self.running if each not in self._last_group]
+        return (others or self.running)[: -(-len(self.running) // 2)]
 
     def next_batch(self, group: list[Sequence]) -> Batch:
         """Every decoding sequence with its whole tree, and one chunk shared by those that prefill.
 
         A tree is never cut or dropped for its size, which would bias rejection sampling.
         """
-        batch, room = Batch(), self._prefill_chunk
-        self._last_group = set(group)
-        for sequence in group:
-            sequence.reuse_prefix()  # also what the sequences before it have just taken on
-            tokens, tree = sequence.pending, sequence.tree
-            if len(tokens) - 1 <= room:
+        batch, self._last_group = Batch(), set(group)
+        for sequence, rows, is_whole in share_chunk(group, _rows_to_prefill, self._prefill_chunk):
+            table, tokens, tree = sequence.table, sequence.pending, sequence.tree
+            if is_whole:
                 nodes = zip(tree.parents, tree.tokens, strict=True)
-                batch.spans.append(sequence.table.extend(tokens, nodes, logit_rows=1 + len(tree)))
+                batch.spans.append(table.extend(tokens, nodes, logit_rows=1 + len(tree)))
                 batch.decoding.append(sequence)
-                room -= len(tokens) - 1
-            elif room:
-                batch.spans.append(sequence.table.extend(tokens[:room], logit_rows=0))
-                room = 0
+            elif rows:
+                batch.spans.append(table.extend(tokens[:rows], logit_rows=0))
             else:
                 continue
+            batch.prefill_rows += rows
             sequence.started_at = sequence.started_at or time.perf_counter()
-        batch.prefill_rows = self._prefill_chunk - room
         return batch
+
+    def commit(self, verdict: Verdict, *, ends: bool) -> list[Move]:
+        """Keeps the accepted path's KV, and takes back the budget and the other nodes' pages."""
+        sequence = verdict.sequence
+        sequence.draft, sequence.budget = None, 0
+        moves = sequence.table.keep(verdict.path)
+        if ends:
+            self.end(sequence)
+        return moves
 
     def _preempt(self, sequence: Sequence) -> None:
         """It resumes by prefilling what has left the cache by then, which gives the same KV."""
-        sequence.table.release()
         sequence.preempted = True
-        self.running.remove(sequence)
-        self.waiting.appendleft(sequence)
+        self._move(sequence, Status.WAITING)
+
+    def _move(self, sequence: Sequence, status: Status) -> None:
+        """Only a running sequence holds pages. One that waits again is first in line."""
+        lines: dict[Status, list[Sequence] | deque[Sequence]] = {
+            Status.WAITING: self.waiting,
+            Status.RUNNING: self.running,
+            Status.PARKED: self.parked,
+        }
+        lines[sequence.status].remove(sequence)
+        sequence.status = status
+        if status is not Status.RUNNING:
+            sequence.table.release()
+        if status is Status.WAITING:
+            self.waiting.appendleft(sequence)
+        elif status is not Status.ENDED:
+            lines[status].append(sequence)
+
+
+def _rows_to_prefill(sequence: Sequence) -> int:
+    sequence.reuse_prefix()
+    return len(sequence.pending) - 1
 
 
 def _start(sequence: Sequence) -> bool:
@@ -147,5 +184,5 @@ def _start(sequence: Sequence) -> bool:
     return started
 
 
-def _reserve(sequence: Sequence) -> bool:
-    return sequence.table.reserve(len(sequence.tokens))
+def _reserve(sequence: Sequence, nodes: int = 0) -> bool:
+    return sequence.table.reserve(len(sequence.tokens) + nodes)

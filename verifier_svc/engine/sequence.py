@@ -3,23 +3,21 @@
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from enum import Enum, auto
 
 from draftwire.cache.pages import PageTable
 from draftwire.errors import RequestError
 from draftwire.protocol.generation import FinishReason, Profile, Request, Usage
-from draftwire.sampling.processors import Shaper
+from draftwire.protocol.speculation import Draft
+from draftwire.sampling.processors import LogitsProcessor, Score
 from draftwire.sampling.rules import Rules
 from draftwire.sampling.tree import Tree
+from verifier_svc.engine.steps import Step
 from verifier_svc.engine.text import StopFinder, TextStream
-
-if TYPE_CHECKING:
-    from draftwire.sampling.logits import Score
-    from verifier_svc.engine.steps import Part, Step
 
 
 @dataclass(frozen=True)
-class Progress:
+class StepOutput:
     """The tokens that one step committed. The first `accepted` came from the draft."""
 
     tokens: tuple[int, ...]
@@ -27,40 +25,76 @@ class Progress:
     accepted: int
     finish_reason: FinishReason | None
     usage: Usage
-    scores: "tuple[Score, ...]" = ()
+    scores: tuple[Score, ...] = ()
     profile: Profile | None = None
 
 
-Emit = Callable[[Progress | RequestError], object]
+Emit = Callable[[StepOutput | RequestError], object]
+
+NO_TREE = Tree()
+
+
+class Status(Enum):
+    WAITING = auto()  # in line, new or preempted
+    RUNNING = auto()
+    PARKED = auto()  # its client is not reading, so it has no pages and no place in line
+    ENDED = auto()
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a step decided for one sequence."""
+
+    sequence: "Sequence"
+    draft: Draft | None  # what it verified
+    path: tuple[int, ...]  # the accepted nodes
+    tokens: tuple[int, ...]  # all that it committed: theirs, and then the target's own
+    is_first: bool  # the step ended its prefill
+    awaited: bool  # it had a node budget
+    undrafted: str | None = None  # why it had no tree
+
+    @property
+    def tree(self) -> Tree:
+        return self.draft.tree if self.draft else NO_TREE
 
 
 @dataclass(eq=False)
 class Sequence:
-    """`tokens` is committed and `tree` is tentative, so rollback drops the tree."""
+    """`tokens` is committed and `draft` is tentative, so rollback drops the draft.
+
+    Only the scheduler changes its status, pages, budget and draft.
+    """
 
     tokens: list[int]
     max_length: int
     request: Request
     rules: Rules
-    shaper: Shaper
+    processor: LogitsProcessor
     key: int  # the randomness of an unseeded request, which no drafter may learn
     table: PageTable
     text: TextStream
     stops: StopFinder
     emit: Emit
     usage: Usage
-    tree: Tree = field(default_factory=Tree)
+    status: Status = Status.WAITING
+    draft: Draft | None = None
     budget: int = 0  # above 0 from when a tree is asked for until its step
-    last_path: tuple[int, ...] = ()
     profile: Profile = field(default_factory=Profile)  # kept only if the request asks
     preempted: bool = False  # ever
     paused: bool = False  # its client is not reading
-    ended: bool = False
     queued_at: float = field(default_factory=time.perf_counter)
     started_at: float = 0.0  # when its first pass was made up
-    on_step: "Callable[[Step, Part], object] | None" = None  # this and the rest, if it is traced
+    on_step: Callable[[Step, Verdict], object] | None = None  # this and the rest, if it is traced
     traceparent: str = ""  # of its request's span
     step_traceparent: str = ""  # of its last step's, if that had a draft and was kept
+
+    @property
+    def ended(self) -> bool:
+        return self.status is Status.ENDED
+
+    @property
+    def tree(self) -> Tree:
+        return self.draft.tree if self.draft else NO_TREE
 
     @property
     def pending(self) -> list[int]:
@@ -80,7 +114,8 @@ class Sequence:
         for token in tokens:
             if self.ended:
                 raise RequestError("the tokens in resume go on past the end of their answer")
-            self.ended = bool(self._append(token)[1])
+            if self._append(token)[1]:
+                self.status = Status.ENDED  # before any scheduler has seen it
         count = len(self.tokens) - self.usage.prompt_tokens
         self.usage = replace(self.usage, completion_tokens=count)
 
@@ -91,7 +126,7 @@ class Sequence:
         if not self.preempted and cached != self.usage.cached_tokens:
             self.usage = replace(self.usage, cached_tokens=cached)
 
-    def commit(self, path: tuple[int, ...], token: int | None) -> Progress:
+    def commit(self, path: tuple[int, ...], token: int | None) -> StepOutput:
         """Appends the accepted path and the target's token, if any, until the answer ends."""
         start, texts = len(self.tokens), []
         reason: FinishReason | None = None
@@ -108,8 +143,7 @@ class Sequence:
             accepted_tokens=accepted,
             drafted_steps=1 if self.tree else 0,
         )
-        self.tree, self.budget, self.last_path = Tree(), 0, path[:accepted]
-        return Progress(tuple(self.tokens[start:]), tuple(texts), accepted, reason, self.usage)
+        return StepOutput(tuple(self.tokens[start:]), tuple(texts), accepted, reason, self.usage)
 
     def _append(self, token: int) -> tuple[str, FinishReason | None]:
         self.tokens.append(token)

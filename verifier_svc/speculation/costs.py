@@ -2,6 +2,7 @@
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from scipy.optimize import nnls  # type: ignore[import-untyped]  # it ships no stubs
 
 # The row counts at which the curve may steepen.
 BENDS = np.array([1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024])
@@ -44,20 +45,12 @@ class Costs:
             self._fit()
 
     def _fit(self) -> None:
-        """Least squares, dropping negative terms. Only the constant is free of the ridge."""
-        scales = np.sqrt(self._products.diagonal())
-        kept = np.flatnonzero(scales > 1e-30)
-        while True:
-            scale = scales[kept]
-            products = self._products[kept][:, kept] / np.outer(scale, scale)
-            fitted = np.linalg.solve(
-                products + np.diag(RIDGE * (kept > 0)), self._sums[kept] / scale
-            )
-            if fitted.min() >= 0:
-                break
-            kept = np.delete(kept, fitted.argmin())
-        self._weights[:] = self._drift = 0
-        self._weights[kept] = fitted / scale
+        """Non-negative least squares, from the normal equations, with a ridge."""
+        scales = np.sqrt(self._products.diagonal()).clip(1e-30)
+        ridge = np.diag([1e-9, *[RIDGE] * (len(scales) - 1)])  # the constant is free of it
+        lower = np.linalg.cholesky(self._products / np.outer(scales, scales) + ridge)
+        fitted, _ = nnls(lower.T, np.linalg.solve(lower, self._sums / scales))
+        self._weights, self._drift = fitted / scales, 0.0
 
 
 def _beyond_bends(rows: ArrayLike) -> NDArray[np.float64]:

@@ -1,4 +1,4 @@
-"""Prices a drafter's nodes so that the whole batch gains by each, and rests it if it never does.
+"""Prices a drafter's nodes so that the whole batch gains by each, and backs off if it never does.
 
 It knows only finished steps, so no choice of its own can depend on the tree that it sizes.
 """
@@ -9,27 +9,17 @@ from math import ceil, inf, sqrt
 import numpy as np
 
 from draftwire.protocol.speculation import Prices
+from verifier_svc.engine.scheduler import Load
 from verifier_svc.speculation.costs import Costs
 
 HOPE = 0.8  # the chance that a good draft's node is right
 ALLOWANCE = 3.0  # the tokens that a trial may lose, times the root of the batch's size
 MOST_SAVED = 10  # allowances
 PROBE_SHARE = 0.5  # of an allowance, for a draft that has failed and not yet saved up since
-FIRST_REST, LONGEST_REST = 16, 1024  # steps
-REST_GROWTH = 8
+FIRST_BACKOFF, LONGEST_BACKOFF = 16, 1024  # steps
+BACKOFF_GROWTH = 8
 FEWEST_STEPS, LEAST_PROMISE = 8, 0.05
 FORGETTING = 0.05  # for each step
-
-
-@dataclass(frozen=True)
-class Load:
-    """What is running."""
-
-    sequences: int
-    drafted: int  # those of them that may have trees
-    context: float  # their mean length
-    prefill_rows: int = 0  # in the next pass
-    groups: int = 1  # the sequences take turns in so many passes
 
 
 @dataclass(frozen=True)
@@ -49,8 +39,8 @@ class _Account:
     """How drafting has gone at batches of about one size."""
 
     balance: float = 0.0  # tokens gained over plain decoding
-    rest: int = 0  # steps still to sit out
-    next_rest: int = FIRST_REST
+    backoff: int = 0  # steps until drafting is tried again
+    next_backoff: int = FIRST_BACKOFF
     steps: int = 0
     nodes: float = 1.0  # this and the rest are recent means: two for a tree, and two for a step
     accepted: float = 0.0
@@ -59,19 +49,19 @@ class _Account:
 
 
 class Planner:
-    def __init__(self, costs: Costs, *, may_rest: bool = True) -> None:
-        self._costs, self._may_rest = costs, may_rest
+    def __init__(self, costs: Costs, *, may_back_off: bool = True) -> None:
+        self._costs, self._may_back_off = costs, may_back_off
         self._accounts: dict[int, _Account] = {}
-        self._patience = FIRST_REST  # hopeless steps to go before the costs are doubted, once
+        self._patience = FIRST_BACKOFF  # hopeless steps to go before the costs are doubted, once
 
-    def is_resting(self, load: Load) -> bool:
-        return self._account(load).rest > 0
+    def is_backing_off(self, load: Load) -> bool:
+        return self._account(load).backoff > 0
 
     def gain(self, load: Load) -> float:
         """The seconds that a good draft could save for each token. Without any, none is asked."""
         if not self._is_informed:
             return inf
-        if not load.drafted or self.is_resting(load):
+        if not load.drafted or self.is_backing_off(load):
             return 0
         count, depths = load.sequences, np.arange(5)
         passes = self._costs.seconds(count + load.drafted * depths, count, load.context)
@@ -83,7 +73,7 @@ class Planner:
         account = self._account(load)
         return min(1, max(LEAST_PROMISE, account.accepted)) if account.steps >= FEWEST_STEPS else 1
 
-    def gains_by_turns(self, load: Load) -> bool:
+    def gains_by_alternating(self, load: Load) -> bool:
         """Whether two passes of half the batch cost less than one pass and the wait for trees."""
         account = self._account(load)
         rows = load.sequences + load.drafted * account.nodes
@@ -110,8 +100,8 @@ class Planner:
         """Takes every step, with trees or without."""
         account = self._account(load)
         self._doubt_costs(load, result)
-        if account.rest or not result.trees:
-            account.rest = max(0, account.rest - 1)
+        if account.backoff or not result.trees:
+            account.backoff = max(0, account.backoff - 1)
             return
         account.steps += 1
         weight = max(FORGETTING, 1 / account.steps)
@@ -121,13 +111,13 @@ class Planner:
         account.latency += weight * (result.latency - account.latency)
 
         allowance = ALLOWANCE * sqrt(load.sequences)
-        most_lost = allowance * (1 if account.next_rest == FIRST_REST else PROBE_SHARE)
+        most_lost = allowance * (1 if account.next_backoff == FIRST_BACKOFF else PROBE_SHARE)
         account.balance += result.accepted - self._plain_rate(load) * self._spent(load, result)
         if account.balance >= MOST_SAVED * allowance:
-            account.balance, account.next_rest = MOST_SAVED * allowance, FIRST_REST
-        elif account.balance < -most_lost and self._may_rest:
-            account.balance, account.rest = 0, account.next_rest
-            account.next_rest = min(REST_GROWTH * account.next_rest, LONGEST_REST)
+            account.balance, account.next_backoff = MOST_SAVED * allowance, FIRST_BACKOFF
+        elif account.balance < -most_lost and self._may_back_off:
+            account.balance, account.backoff = 0, account.next_backoff
+            account.next_backoff = min(BACKOFF_GROWTH * account.next_backoff, LONGEST_BACKOFF)
 
     @property
     def _is_informed(self) -> bool:
@@ -138,7 +128,7 @@ class Planner:
         """A stalled prefill can make every node look too dear, and plain steps never correct it."""
         if result.nodes:
             self._patience = 0
-        is_alone = load.sequences == 1 and not self.is_resting(load)
+        is_alone = load.sequences == 1 and not self.is_backing_off(load)
         if self._patience and is_alone and not self.gain(load):
             self._patience -= 1
             if not self._patience:

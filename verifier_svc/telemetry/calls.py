@@ -1,4 +1,4 @@
-"""A client's call, from either front: its span, its metrics and its line in the log.
+"""A client's call, from either API: its span, its metrics and its line in the log.
 
 None of them gets text of a prompt or an answer. So a failure is known by its code alone, since
 its message may quote the request.
@@ -21,7 +21,7 @@ from draftwire.errors import RequestError
 from draftwire.protocol.generation import FinishReason, Request, Usage
 from draftwire.telemetry.providers import Telemetry
 from draftwire.telemetry.spans import Timeline, context_of, encode_traceparent
-from verifier_svc.engine.sequence import Progress, Sequence
+from verifier_svc.engine.sequence import Sequence, StepOutput
 from verifier_svc.settings import VerifierSettings
 from verifier_svc.telemetry.trails import StepCap, Trail
 
@@ -110,7 +110,7 @@ class Call:
             self._trails[sequence] = trail = Trail(self._timeline, context, self._cap, index)
             sequence.on_step, sequence.traceparent = trail.stepped, encode_traceparent(context)
 
-    def progressed(self, index: int, progress: Progress) -> None:
+    def progressed(self, index: int, progress: StepOutput) -> None:
         now = time.perf_counter()
         sample = self._samples.setdefault(index, _Sample(now))
         made = progress.usage.completion_tokens - self._resumed[index]

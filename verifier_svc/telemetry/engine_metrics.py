@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 from opentelemetry.metrics import CallbackOptions, Observation
 
 from draftwire.telemetry.providers import Telemetry
+from verifier_svc.engine.sequence import Verdict
 from verifier_svc.engine.steps import Step
 from verifier_svc.speculation.drafters import Undrafted
 
 if TYPE_CHECKING:
-    from verifier_svc.engine.engine import Engine
+    from verifier_svc.loop import EngineLoop
 
 Read = Callable[[CallbackOptions], Iterable[Observation]]
 
@@ -30,47 +31,47 @@ TOTALS = {
 
 
 class EngineMetrics:
-    def __init__(self, telemetry: Telemetry, engine: "Engine") -> None:
-        self._model = {"model_name": engine.target.checkpoint.name}
+    def __init__(self, telemetry: Telemetry, loop: "EngineLoop") -> None:
+        self._model = {"model_name": loop.engine.target.checkpoint.name}
         self._totals = Counter(dict.fromkeys(TOTALS, 0))
         self._by_position = Counter({0: 0})
-        self._undrafted = Counter(dict.fromkeys(Undrafted, 0))
+        self._undrafted = Counter[str](dict.fromkeys(Undrafted, 0))
         self._phases = telemetry.durations("draftwire.step.duration", "A phase of a step.")
         self._queueing = telemetry.durations(
             "draftwire.queue.duration", "A sequence's wait for its first pass."
         )
         self._meter = telemetry.meter
-        self._observe_totals(engine)
-        self._observe_levels(engine)
+        self._observe_totals(loop)
+        self._observe_levels(loop)
 
-    def record(self, step: Step) -> None:
+    def record(self, step: Step, verdicts: list[Verdict]) -> None:
         phases = {
-            "prefill" if step.batch.prefill_rows else "forward": step.forwarded - step.start,
+            "prefill" if step.prefill_rows else "forward": step.forwarded - step.start,
             "verify": step.verified - step.forwarded,
             "rollback": step.end - step.verified,
         }
-        if not all(part.is_first for part in step.parts):  # or else there was nothing to do
+        if not all(verdict.is_first for verdict in verdicts):  # or else there was nothing to do
             phases["wait"] = step.start - step.idle_since
         for phase, seconds in phases.items():
             self._phases.record(seconds, self._model | {"phase": phase})
 
         totals = self._totals
-        for part in step.parts:
-            sequence, accepted = part.sequence, len(part.sequence.last_path)
-            totals["generation_tokens"] += len(sequence.tokens) - part.length
-            if part.is_first:
+        for verdict in verdicts:
+            sequence, accepted = verdict.sequence, len(verdict.path)
+            totals["generation_tokens"] += len(verdict.tokens)
+            if verdict.is_first:
                 self._queueing.record(sequence.started_at - sequence.queued_at, self._model)
                 totals["prefix_cache_queries"] += sequence.usage.prompt_tokens
                 totals["prefix_cache_hits"] += sequence.usage.cached_tokens
-            elif part.undrafted:
-                self._undrafted[part.undrafted] += 1
+            elif verdict.undrafted:
+                self._undrafted[verdict.undrafted] += 1
             else:
                 totals["spec_decode_num_drafts"] += 1
-                totals["spec_decode_num_draft_tokens"] += len(part.tree)
+                totals["spec_decode_num_draft_tokens"] += len(verdict.tree)
                 totals["spec_decode_num_accepted_tokens"] += accepted
                 self._by_position.update(range(accepted))
 
-    def _observe_totals(self, engine: "Engine") -> None:
+    def _observe_totals(self, loop: "EngineLoop") -> None:
         def counter(name: str, description: str, read: Read) -> None:
             self._meter.create_observable_counter(f"draftwire.{name}", [read], "", description)
 
@@ -92,11 +93,11 @@ class EngineMetrics:
         counter(
             "num_preemptions",
             "Times that a sequence gave its pages up.",
-            self._one(lambda: engine.scheduler.preemptions),
+            self._one(lambda: loop.engine.scheduler.preemptions),
         )
 
-    def _observe_levels(self, engine: "Engine") -> None:
-        scheduler, pool = engine.scheduler, engine.target.pool
+    def _observe_levels(self, loop: "EngineLoop") -> None:
+        scheduler, pool = loop.engine.scheduler, loop.engine.target.pool
 
         def gauge(name: str, description: str, read: Read) -> None:
             self._meter.create_observable_gauge(f"draftwire.{name}", [read], "", description)
@@ -105,10 +106,14 @@ class EngineMetrics:
             free, cached = len(pool.free), len(pool.idle)
             return {"held": pool.held, "cached": cached, "free": free}
 
-        running, waiting, links = scheduler.running, scheduler.waiting, engine.drafters.links
+        running, waiting, connections = (
+            scheduler.running,
+            scheduler.waiting,
+            loop.drafters.connections,
+        )
         gauge("num_requests_running", "Sequences that run.", self._one(lambda: len(running)))
         gauge("num_requests_waiting", "Sequences that wait.", self._one(lambda: len(waiting)))
-        gauge("drafters", "Attached drafters.", self._one(lambda: len(links)))
+        gauge("drafters", "Attached drafters.", self._one(lambda: len(connections)))
         gauge("kv_pages", "The target's KV pages.", self._by("state", pages))
 
     def _one(self, read: Callable[[], int]) -> Read:

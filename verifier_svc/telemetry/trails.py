@@ -6,8 +6,8 @@ from opentelemetry.context import Context
 from opentelemetry.util.types import AttributeValue
 
 from draftwire.telemetry.spans import Timeline, encode_traceparent
-from verifier_svc.engine.sequence import Sequence
-from verifier_svc.engine.steps import Part, Step
+from verifier_svc.engine.sequence import Sequence, Verdict
+from verifier_svc.engine.steps import Step
 
 SLOW = 2.0  # times the usual step
 FORGETTING = 0.1  # for each step
@@ -38,19 +38,19 @@ class Trail:
         self._sample: dict[str, AttributeValue] = {"draftwire.sample": index}
         self._since = 0.0  # the end of its last step
 
-    def stepped(self, step: Step, part: Part) -> None:
-        sequence, since, self._since = part.sequence, self._since, step.end
+    def stepped(self, step: Step, verdict: Verdict) -> None:
+        sequence, since, self._since = verdict.sequence, self._since, step.end
         sequence.step_traceparent = ""
-        if part.is_first:
+        if verdict.is_first:
             self._opening(sequence, step.end)
         elif self._cap.keeps(step.end - since):
-            add, attributes = self._timeline.add, self._sample | _attributes(step, part)
+            add, attributes = self._timeline.add, self._sample | _attributes(step, verdict)
             parent = add("step", self._request, since, step.end, attributes)
-            add("wait_for_tree" if part.awaited else "schedule", parent, since, step.start)
+            add("wait_for_tree" if verdict.awaited else "schedule", parent, since, step.start)
             add("forward", parent, step.start, step.forwarded)
             add("verify", parent, step.forwarded, step.verified)
             add("rollback", parent, step.verified, step.end)
-            if part.draft:
+            if verdict.draft:
                 sequence.step_traceparent = encode_traceparent(parent)
 
     def close(self, sequence: Sequence, now: float) -> None:
@@ -68,17 +68,17 @@ class Trail:
             add("prefill", self._request, started, end, self._sample | tokens)
 
 
-def _attributes(step: Step, part: Part) -> dict[str, AttributeValue]:
-    sequence, tree = part.sequence, part.tree
+def _attributes(step: Step, verdict: Verdict) -> dict[str, AttributeValue]:
+    sequence, tree = verdict.sequence, verdict.tree
     attributes: dict[str, AttributeValue] = {
         "draftwire.step": sequence.usage.steps - 1,
         "draftwire.tree.nodes": len(tree),
         "draftwire.tree.depth": max(map(len, tree.token_paths())),
-        "draftwire.accepted": len(sequence.last_path),
-        "draftwire.batch.size": len(step.batch.spans),
-        "draftwire.batch.rows": step.batch.rows,
-        "draftwire.batch.prefill_rows": step.batch.prefill_rows,
+        "draftwire.accepted": len(verdict.path),
+        "draftwire.batch.size": step.sequences,
+        "draftwire.batch.rows": step.rows,
+        "draftwire.batch.prefill_rows": step.prefill_rows,
     }
-    if part.undrafted:
-        attributes["draftwire.undrafted"] = part.undrafted.value
+    if verdict.undrafted:
+        attributes["draftwire.undrafted"] = str(verdict.undrafted)
     return attributes

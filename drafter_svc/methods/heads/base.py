@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from drafter_svc.methods.base import Drafter, Sequence
 from drafter_svc.methods.heads.attention import Rows
 from drafter_svc.methods.heads.layers import Layer, Parts
 from drafter_svc.methods.heads.tensors import Target
+from drafter_svc.methods.neural import NeuralDrafter, by_sequence
 from drafter_svc.settings import DrafterSettings
-from drafter_svc.tree.expansion import Parent
-from drafter_svc.tree.logits import by_model, by_sequence
+from drafter_svc.tree.sequence import Parent, Sequence
 from draftwire.cache.pages import PagePool, PageTable
+from draftwire.cache.prefill import share_chunk
 from draftwire.cache.span import PAGE_SIZE, Span
 from draftwire.models.blueprint import KvShape
 from draftwire.models.memory import plan_memory
@@ -32,7 +32,7 @@ class Track:
     backlog: bytearray = field(default_factory=bytearray)  # the features of the rows to come
 
 
-class HeadDrafter(Drafter):
+class HeadDrafter(NeuralDrafter):
     """Rows from its own guesses are always dropped: accepted ones come back as real features."""
 
     features: FeatureNeeds
@@ -49,8 +49,7 @@ class HeadDrafter(Drafter):
     ) -> None:
         """Is called once the head's tensors have been taken."""
         parts.tensors.require_all_read()
-        self.tokenizer = target.checkpoint.tokenizer
-        self.tokenizer_fingerprint = target.checkpoint.tokenizer_fingerprint
+        super().__init__(parts.device, target.checkpoint, settings.limits)
         self.features, self.layers, self.limits = target.needs(taps), layers, settings.limits
         self.device = device = parts.device
         self.hardware, self._rotary = device.hardware, parts.rotary
@@ -71,15 +70,15 @@ class HeadDrafter(Drafter):
             layer.cache = torch.empty(shape, dtype=dtype, device=device.where)
 
     @abstractmethod
-    def absorb(self, features: Tensor, rows: Rows) -> Tensor:
+    def extend(self, features: Tensor, rows: Rows) -> Tensor:
         """Makes the KV of committed rows from their features. Returns a state for each."""
 
     @abstractmethod
     def tentative_slots(self, sequence: Sequence) -> int: ...
 
     @abstractmethod
-    def trees(self, states: dict[Sequence, Tensor]) -> list[Tree]:
-        """Drafts for sequences that have all their rows, given the state of each one's last."""
+    def start_trees(self, states: dict[Sequence, Tensor]) -> None:
+        """Gets the state of the last row of each sequence whose tree is about to be expanded."""
 
     def held_pages(self) -> int:
         return self.pool.held
@@ -94,7 +93,7 @@ class HeadDrafter(Drafter):
             track = self._restart(sequence, start)
         track.backlog += data
 
-    def can_catch_up(self, sequence: Sequence) -> bool:
+    def can_prefill(self, sequence: Sequence) -> bool:
         return self._is_near(sequence) or self._waiting(self._tracks[sequence]) > 1
 
     def reserve(self, sequence: Sequence) -> bool:
@@ -105,22 +104,19 @@ class HeadDrafter(Drafter):
         return track.table.reserve(rows + self.tentative_slots(sequence))
 
     @torch.inference_mode()
-    def catch_up(self, sequences: list[Sequence]) -> list[Sequence]:
-        counts, room = {}, self.prefill_chunk
-        for sequence in sequences:
-            # The last row is left for the first tree, which needs its state.
-            spare = len(self._row_tokens(sequence)) - self._tracks[sequence].table.length - 1
-            if (count := min(room, spare)) > 0:
-                counts[sequence], room = count, room - count
-        if counts:
-            self._absorb(counts)
+    def prefill(self, sequences: list[Sequence]) -> list[Sequence]:
+        shares = share_chunk(sequences, self._rows_to_prefill, self.prefill_chunk)
+        if counts := {sequence: rows for sequence, rows, _ in shares if rows}:
+            self._extend(counts)
         return [each for each in sequences if self._is_near(each)]
 
     @torch.inference_mode()
     def draft(self, sequences: list[Sequence]) -> list[Tree]:
         counts = {each: self._waiting(self._tracks[each]) for each in sequences}
         counts = {each: count for each, count in counts.items() if 0 < count == self._lag(each)}
-        trees = dict(zip(counts, self.trees(self._absorb(counts)), strict=True)) if counts else {}
+        if counts:
+            self.start_trees(self._extend(counts))
+        trees = dict(zip(counts, super().draft([*counts]), strict=True))
         return [trees.get(each, Tree()) for each in sequences]
 
     def rollback(self, sequence: Sequence, path: tuple[int, ...]) -> None:
@@ -145,6 +141,10 @@ class HeadDrafter(Drafter):
         self._tracks[sequence] = track = Track(PageTable(self.pool, salt), start)
         return track
 
+    def _rows_to_prefill(self, sequence: Sequence) -> int:
+        """The last row is left for the first tree, which needs its state."""
+        return max(0, len(self._row_tokens(sequence)) - self._tracks[sequence].table.length - 1)
+
     def _waiting(self, track: Track) -> int:
         return len(track.backlog) // self.features.row_bytes
 
@@ -162,7 +162,7 @@ class HeadDrafter(Drafter):
         first = track.start + 1
         return sequence.tokens[first : first + track.table.length + self._waiting(track)]
 
-    def _absorb(self, counts: dict[Sequence, int]) -> dict[Sequence, Tensor]:
+    def _extend(self, counts: dict[Sequence, int]) -> dict[Sequence, Tensor]:
         spans, data = [], bytearray()
         for sequence, count in counts.items():
             track, size = self._tracks[sequence], count * self.features.row_bytes
@@ -171,7 +171,7 @@ class HeadDrafter(Drafter):
             data += track.backlog[:size]
             del track.backlog[:size]
         features = torch.frombuffer(data, dtype=torch.bfloat16).view(sum(counts.values()), -1)
-        states = self.absorb(features.to(self.device.where).float(), self.rows(spans))
+        states = self.extend(features.to(self.device.where).float(), self.rows(spans))
         parts = states.split_with_sizes([*counts.values()])
         return {sequence: part[-1] for sequence, part in zip(counts, parts, strict=True)}
 
@@ -184,26 +184,24 @@ class RecurrentDrafter(HeadDrafter):
         """From each row's parent's state to its own."""
 
     @abstractmethod
-    def logits(self, states: Tensor) -> Tensor: ...
+    def project(self, states: Tensor) -> Tensor: ...
 
     def tentative_slots(self, sequence: Sequence) -> int:
         return self.limits.most_expanded(sequence.most_nodes)
 
-    def trees(self, states: dict[Sequence, Tensor]) -> list[Tree]:
-        known: dict[Parent, Tensor] = {(each, ()): state for each, state in states.items()}
-        numbers: dict[Sequence, dict[Path, int]] = {each: {} for each in states}
+    def start_trees(self, states: dict[Sequence, Tensor]) -> None:
+        self._states: dict[Parent, Tensor] = {(each, ()): state for each, state in states.items()}
+        self._nodes: dict[Parent, int] = {}  # the page tables' numbers for them
 
-        def span(sequence: Sequence, paths: list[Path]) -> Span:
-            own = numbers[sequence]
-            nodes = [(own.get(path[:-1], ROOT), path[-1]) for path in paths]
-            own |= {path: number for number, path in enumerate(paths, len(own))}
-            return self.table(sequence).extend((), nodes, logit_rows=len(paths))
+    def logits(self, parents: list[Parent]) -> Tensor:
+        if parents[0] not in self._states:
+            rows = self.rows([self._span(*each) for each in by_sequence(parents)])
+            above = torch.stack([self._states[each, path[:-1]] for each, path in parents])
+            self._states.update(zip(parents, self.advance(above, rows), strict=True))
+        return self.project(torch.stack([self._states[each] for each in parents]))
 
-        def logits_of(parents: list[Parent]) -> Tensor:
-            if parents[0] not in known:
-                rows = self.rows([span(*each) for each in by_sequence(parents)])
-                above = torch.stack([known[each, path[:-1]] for each, path in parents])
-                known.update(zip(parents, self.advance(above, rows), strict=True))
-            return self.logits(torch.stack([known[each] for each in parents]))
-
-        return by_model(self.device.sampler, self.limits, logits_of).trees([*states])
+    def _span(self, sequence: Sequence, paths: list[Path]) -> Span:
+        table = self.table(sequence)
+        nodes = [(self._nodes.get((sequence, path[:-1]), ROOT), path[-1]) for path in paths]
+        self._nodes |= {(sequence, path): node for node, path in enumerate(paths, table.nodes)}
+        return table.extend((), nodes, logit_rows=len(paths))

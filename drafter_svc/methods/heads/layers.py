@@ -10,7 +10,7 @@ from transformers.models.glm4_moe.modeling_glm4_moe import Glm4MoeRotaryEmbeddin
 
 from drafter_svc.methods.heads.attention import Rows
 from drafter_svc.methods.heads.tensors import Tensors
-from draftwire.backends.base import Device
+from draftwire.backends.base import Backend
 
 Part = Callable[[Tensor], Tensor]
 
@@ -18,7 +18,7 @@ Part = Callable[[Tensor], Tensor]
 class Parts:
     """Makes a head's parts from its tensors, whose names it is given without `.weight`."""
 
-    def __init__(self, tensors: Tensors, config: Any, device: Device) -> None:
+    def __init__(self, tensors: Tensors, config: Any, device: Backend) -> None:
         if config.hidden_act != "silu":
             raise ValueError(f"its activation is {config.hidden_act}, not silu")
         self.tensors, self.config, self.device = tensors, config, device

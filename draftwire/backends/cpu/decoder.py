@@ -71,7 +71,7 @@ class Decoder:
         if not self._group:
             return None
         share = torch.empty_like(states)
-        return share.numpy(), partial(self._group.add_up, share)
+        return share.numpy(), partial(self._group.all_reduce, share)
 
     def _embed(self, tokens: list[int], positions: layers.Indices) -> Tensor:
         def read(rows: Tensor) -> Tensor:

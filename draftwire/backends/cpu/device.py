@@ -6,7 +6,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from draftwire.backends.base import Capacity, Device, Model
+from draftwire.backends.base import Backend, Capacity, Model
 from draftwire.backends.cpu import native
 from draftwire.backends.cpu.cache import KvCache
 from draftwire.backends.cpu.decoder import Decoder
@@ -39,7 +39,7 @@ class CpuModel(Model):
         self._cache.move([move for path in paths for move in path])
 
 
-class CpuDevice(Device):
+class CpuBackend(Backend):
     description = f"{native.INSTRUCTION_SETS[0]} kernels on {native.THREADS} threads"
     sampler = CpuSampler()
     prefill_chunk = 96

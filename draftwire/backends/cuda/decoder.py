@@ -104,7 +104,7 @@ class Decoder:
 
     def _whole(self, share: Tensor) -> Tensor:
         if self._group:
-            self._group.add_up(share)
+            self._group.all_reduce(share)
         return share
 
     def _embed(self, rows: Rows) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from draftwire.backends.base import Capacity, Device, Model
+from draftwire.backends.base import Backend, Capacity, Model
 from draftwire.backends.cuda.attention import tile_rows
 from draftwire.backends.cuda.batch import Packed, Packer
 from draftwire.backends.cuda.decoder import Decoder
@@ -100,7 +100,7 @@ class CudaModel(Model):
         return self._decoder.logits(self._hidden.index_select(0, rows))
 
 
-class CudaDevice(Device):
+class CudaBackend(Backend):
     prefill_chunk = 1024
 
     def __init__(self, gpu: Gpu) -> None:

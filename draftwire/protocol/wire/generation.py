@@ -57,8 +57,8 @@ def encode_request(request: Request) -> pb.GenerateRequest:
                 message.prompt = text
             case bytes() | bytearray() | [dict(), *_]:
                 raise TypeError("a prompt is a str, a list of Message, or a list of token ids")
-            case turns if all(isinstance(turn, Message) for turn in turns):
-                message.messages.extend(pb.Message(**vars(turn)) for turn in turns)
+            case messages if all(isinstance(each, Message) for each in messages):
+                message.messages.extend(pb.Message(**vars(each)) for each in messages)
             case tokens:
                 message.token_ids.extend(cast(Sequence[int], tokens))
     except (TypeError, ValueError) as error:
@@ -67,11 +67,11 @@ def encode_request(request: Request) -> pb.GenerateRequest:
 
 
 def decode_request(message: pb.GenerateRequest) -> Request:
-    turns = [Message(turn.role, turn.content) for turn in message.messages]
-    if message.HasField("prompt") + bool(turns) + bool(message.token_ids) != 1:
+    messages = [Message(each.role, each.content) for each in message.messages]
+    if message.HasField("prompt") + bool(messages) + bool(message.token_ids) != 1:
         raise RequestError("exactly one of prompt, messages and token_ids is required")
     return Request(
-        turns or list(message.token_ids) or message.prompt,
+        messages or list(message.token_ids) or message.prompt,
         sampling=decode_sampling(message.sampling),
         guide=decode_guide(message),
         resume=[each.token_ids for each in message.resume],

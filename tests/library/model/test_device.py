@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from draftwire.backends.base import open_device
+from draftwire.backends.base import open_backend
 from draftwire.backends.cuda import gpu as hardware
-from draftwire.backends.cuda.device import CudaDevice
+from draftwire.backends.cuda.device import CudaBackend
 from draftwire.errors import StartupError
 from draftwire.models.memory import plan_memory
 from draftwire.models.runner import ModelRunner
@@ -36,7 +36,7 @@ def pretend(monkeypatch, *, build="13.0", count=1, capability=(9, 0)):
 def test_auto_takes_a_gpu_that_is_new_enough(monkeypatch, machine, on_gpu):
     pretend(monkeypatch, **machine)
     monkeypatch.setattr(hardware, "Gpu", HostGpu)
-    assert isinstance(open_device(ModelSettings("", device="auto")), CudaDevice) == on_gpu
+    assert isinstance(open_backend(ModelSettings("", device="auto")), CudaBackend) == on_gpu
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_an_8b_target_and_a_1b_draft_share_a_gpu_by_default(gigabytes, order):
     """In `order`, a role's first letter loads its weights, and its second allocates the rest."""
     gpu = HostGpu("")
     gpu.total_memory = gigabytes * 2**30
-    device, loaded = CudaDevice(gpu), set()
+    device, loaded = CudaBackend(gpu), set()
     free = gpu.total_memory - 10**9  # two CUDA contexts
     models = {"T": (16.06e9, 2**21, LLAMA_8B), "D": (2.47e9, 2**19, LLAMA_1B)}
     for role in order:

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP API: a thin front on the request path that gRPC takes."""
+"""The OpenAI-compatible HTTP API, on the same request path as gRPC."""

@@ -165,7 +165,7 @@ class TextPart(_Object):
     text: str
 
 
-class Turn(_Object):
+class ChatMessage(_Object):
     IGNORED = frozenset({"annotations", "parsed"})  # of an answer that is sent back whole
     INERT = MappingProxyType({"tool_calls": [[]]})
 
@@ -193,7 +193,7 @@ class ChatBody(Body):
         }
     )
 
-    messages: Annotated[List[Turn], Field(min_length=1)]
+    messages: Annotated[List[ChatMessage], Field(min_length=1)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0)] = 0
@@ -201,7 +201,7 @@ class ChatBody(Body):
     def requests(self, limits: Limits) -> list[Request]:
         if self.top_logprobs and not self.logprobs:
             raise FieldError("top_logprobs", "it needs logprobs to be true")
-        messages = [turn.message() for turn in self.messages]
+        messages = [message.message() for message in self.messages]
         logprobs = self.top_logprobs if self.logprobs else None
         return [self._request(messages, self.max_completion_tokens or self.max_tokens, logprobs)]
 

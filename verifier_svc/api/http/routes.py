@@ -33,7 +33,7 @@ CODES = {HTTPStatus.UNAUTHORIZED: "invalid_api_key", HTTPStatus.NOT_FOUND: "mode
 OPEN_PATHS = ("/health", "/metrics")
 
 
-class HttpFront:
+class OpenAiApi:
     def __init__(
         self, loaded: asyncio.Future[Verifier], calls: Calls, settings: VerifierSettings
     ) -> None:

@@ -1,7 +1,7 @@
-"""Turns a draft's logits into trees, as each acceptance rule needs them."""
+"""What all neural methods share: from a draft's logits to the candidates for a tree."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from abc import abstractmethod
+from collections.abc import Iterator
 from itertools import groupby
 
 import numpy as np
@@ -9,15 +9,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from drafter_svc.methods.base import Sequence
+from drafter_svc.methods.base import Drafter
 from drafter_svc.settings import PROPOSAL_TOKENS, TreeLimits
-from drafter_svc.tree.builder import Guesses
-from drafter_svc.tree.expansion import Growth, Parent
-from draftwire.sampling.logits import edited
+from drafter_svc.tree.builder import Candidates
+from drafter_svc.tree.expansion import expand_trees
+from drafter_svc.tree.sequence import Parent, Sequence
+from draftwire.backends.base import Backend
+from draftwire.sampling.logits import apply_processors
 from draftwire.sampling.processors import Path
 from draftwire.sampling.settings import Sampling
 from draftwire.sampling.tree import Tree
 from draftwire.sampling.verification import Draw, Sampler
+from draftwire.weights.checkpoint import Checkpoint
 
 UNFILTERED = Sampling()
 
@@ -27,21 +30,31 @@ LATER_DRAW_CHANCE = 0.35  # given that the earlier siblings were rejected
 LOOKUP_DOUBT = 2  # a power of lookup's chance: the draft has read the same text
 
 
-def by_model(
-    sampler: Sampler, limits: TreeLimits, logits_of: Callable[[list[Parent]], Tensor]
-) -> Growth:
-    return Growth(limits, lambda parents: guess(sampler, logits_of(parents), parents))
+class NeuralDrafter(Drafter):
+    """A method that gives a row of logits for each node that is expanded."""
+
+    levels_are_free = False
+
+    def __init__(self, backend: Backend, checkpoint: Checkpoint, limits: TreeLimits) -> None:
+        """The checkpoint is the one whose tokenizer it uses."""
+        self.limits, self._sampler, self.hardware = limits, backend.sampler, backend.hardware
+        self.tokenizer = checkpoint.tokenizer
+        self.tokenizer_fingerprint = checkpoint.tokenizer_fingerprint
+
+    @abstractmethod
+    def logits(self, parents: list[Parent]) -> Tensor:
+        """One row for each parent. All are of one level, or of the trees drafted ahead."""
+
+    def draft(self, sequences: list[Sequence]) -> list[Tree]:
+        return expand_trees(self, sequences)
+
+    def candidates(self, parents: list[Parent]) -> list[Candidates]:
+        return candidates_from(self._sampler, self.logits(parents), parents)
 
 
-def grow_from_block(
-    sampler: Sampler, limits: TreeLimits, blocks: dict[Sequence, Tensor]
-) -> list[Tree]:
-    """From one row of logits for each depth, which all the nodes of that depth share."""
-
-    def logits_of(parents: list[Parent]) -> Tensor:
-        return torch.stack([blocks[each][len(path)] for each, path in parents])
-
-    return replace(by_model(sampler, limits, logits_of), free=True).trees([*blocks])
+def rows_by_depth(blocks: dict[Sequence, Tensor], parents: list[Parent]) -> Tensor:
+    """For a method that drafts a block in one pass: all the nodes of a depth share one row."""
+    return torch.stack([blocks[each][len(path)] for each, path in parents])
 
 
 def by_sequence(parents: list[Parent]) -> Iterator[tuple[Sequence, list[Path]]]:
@@ -49,29 +62,31 @@ def by_sequence(parents: list[Parent]) -> Iterator[tuple[Sequence, list[Path]]]:
         yield sequence, [path for _, path in own]
 
 
-def guess(sampler: Sampler, logits: Tensor, parents: list[Parent]) -> list[Guesses]:
+def candidates_from(sampler: Sampler, logits: Tensor, parents: list[Parent]) -> list[Candidates]:
     """One row of logits for each parent."""
     # Embedding tables are padded to different sizes, and the target's may be the smaller.
     target = parents[0][0].target
     logits = logits[:, : target.vocab_size]
-    edits = {
-        row: each.shaper.edits(path, logits.shape[1])
+    processors = {
+        row: each.processor.for_row(path, logits.shape[1])
         for row, (each, path) in enumerate(parents)
-        if each.shaper.active
+        if each.processor.active
     }
-    probs = sampler.probabilities(edited(logits, edits), [_draw(*each) for each in parents])
+    probs = sampler.probabilities(
+        apply_processors(logits, processors), [_draw(*each) for each in parents]
+    )
     top = probs.topk(min(PROPOSAL_TOKENS, target.max_proposal_tokens, probs.shape[1]))
-    guesses = []
+    candidates = []
     for row, own in enumerate(
         zip(top.indices.cpu().numpy(), top.values.cpu().numpy(), strict=True)
     ):
         sequence, path = parents[row]
-        allowed = edits[row].allowed if row in edits else None
-        for token, chance in sequence.lookup.guesses(path, 1).items() if sequence.lookup else ():
+        allowed = processors[row].allowed if row in processors else None
+        for token, chance in sequence.lookup.candidates(path, 1).items() if sequence.lookup else ():
             if allowed is None or allowed[token : token + 1].any():
                 own = _mix_in(*own, token, chance**LOOKUP_DOUBT)
-        guesses.append(_guess(sequence, *own))
-    return guesses
+        candidates.append(_draw_or_rank(sequence, *own))
+    return candidates
 
 
 def _mix_in(
@@ -92,18 +107,20 @@ def _draw(sequence: Sequence, path: Path) -> Draw:
     return Draw(sampling, len(sequence.tokens) + len(path), sample_index=rules.sample_index)
 
 
-def _guess(sequence: Sequence, tokens: NDArray[np.int64], weights: NDArray[np.float32]) -> Guesses:
+def _draw_or_rank(
+    sequence: Sequence, tokens: NDArray[np.int64], weights: NDArray[np.float32]
+) -> Candidates:
     if not weights[0]:  # the draft's logits were not finite, or the grammar allows nothing
-        return Guesses([], [])
+        return Candidates([], [])
     # Still fp32, as on the wire, so the numbers sent are the numbers drawn from.
     draft_probs = weights / weights.sum()
     tokens, draft_probs = tokens[draft_probs > 0], draft_probs[draft_probs > 0]
     if sequence.rules.sampling.repeatable:
-        return Guesses(tokens.tolist(), draft_probs.tolist())
+        return Candidates(tokens.tolist(), draft_probs.tolist())
 
     first = np.interp(draft_probs[0], (0, 1), FIRST_DRAW_CHANCE)
     later = (1 - first) * LATER_DRAW_CHANCE * (1 - LATER_DRAW_CHANCE) ** np.arange(len(tokens) - 1)
     # The order of an exponential race is a draw without replacement.
     order = np.argsort(sequence.random.exponential(size=len(tokens)) / draft_probs)
     proposal = dict(zip(tokens.tolist(), draft_probs.tolist(), strict=True))
-    return Guesses(tokens[order].tolist(), [float(first), *later.tolist()], proposal)
+    return Candidates(tokens[order].tolist(), [float(first), *later.tolist()], proposal)

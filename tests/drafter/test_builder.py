@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from drafter_svc.settings import TreeLimits
-from drafter_svc.tree.builder import Guesses, TreeBuilder
+from drafter_svc.tree.builder import Candidates, TreeBuilder
 from tests.support.lockstep import fixed
 
 
@@ -17,7 +17,7 @@ def grow(limits, chances_at, budget=None, *, prices=None, pass_price=0):
     while level:
         for node in level:
             chances = chances_at(node.path)
-            builder.expand(node, Guesses(list(range(len(chances))), chances))
+            builder.expand(node, Candidates(list(range(len(chances))), chances))
         level = builder.next_level(pass_price)
     return builder.tree()
 

@@ -1,0 +1,41 @@
+"""What the model thread repeats: send verdicts to the drafters, wait for trees, and step."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from verifier_svc.engine.engine import Engine
+from verifier_svc.engine.sequence import Verdict
+from verifier_svc.engine.steps import Step
+from verifier_svc.settings import VerifierSettings
+from verifier_svc.speculation.drafters import DrafterPool
+
+
+class EngineLoop:
+    """Does no I/O, and belongs to the model thread."""
+
+    def __init__(self, engine: Engine, settings: VerifierSettings) -> None:
+        self.engine, self.drafters = engine, DrafterPool(engine, settings)
+        self.on_step: Callable[[Step, list[Verdict]], object] = lambda *_: None
+
+    def step(self) -> float | None:
+        """Steps if it can. Returns how long to wait for events, as a ModelThread takes it."""
+        scheduler, drafters = self.engine.scheduler, self.drafters
+        scheduler.admit()
+        load = drafters.with_groups(scheduler.load())
+        drafters.send_events(load)
+        if not scheduler.running:
+            return None
+        group = scheduler.next_group(load.groups)
+        if wait := drafters.time_to_wait(set(group)):
+            return wait
+        reasons = drafters.undrafted(group)
+        verdicts = self.engine.step(group)
+        drafters.record(load, self.engine.last_step, verdicts)
+        self._report([replace(each, undrafted=reasons.get(each.sequence)) for each in verdicts])
+        return 0
+
+    def _report(self, verdicts: list[Verdict]) -> None:
+        self.on_step(step := self.engine.last_step, verdicts)
+        for verdict in verdicts:
+            if verdict.sequence.on_step:
+                verdict.sequence.on_step(step, verdict)
