@@ -9,11 +9,11 @@ from benchmarks.gpu.sampling import TREE
 from draftwire.backends.cuda.gpu import Gpu
 from draftwire.cache.pages import PageTable
 from draftwire.models.runner import ModelRunner
-from draftwire.models.skeleton import skeleton
 from draftwire.sampling.settings import Sampling
 from draftwire.sampling.tree import Tree
 from draftwire.sampling.verification import Draw
 from draftwire.settings import ModelSettings
+from draftwire.weights.formats import Format
 
 
 def measure(gpu: Gpu, settings: ModelSettings, context: int, repeats: int) -> Iterator[Figure]:
@@ -37,9 +37,10 @@ def measure(gpu: Gpu, settings: ModelSettings, context: int, repeats: int) -> It
 
     # A step reads one row of an embedding table that is not also the head, and all else whole.
     # That overstates what a mixture of experts reads.
-    model = skeleton(runner.checkpoint.config, "eager")
-    unread = 0 if model.config.tie_word_embeddings else model.get_input_embeddings().weight.numel()
-    weight_bytes = (model.num_parameters() - unread) * runner.dtype.itemsize
+    model, held = runner.model, Format(runner.dtype)
+    table = model.embedding.stored
+    unread = 0 if model.config.tie_word_embeddings else held.held_bytes(table.shape)
+    weight_bytes = model.held_bytes(held) - unread
     sample = torch.rand(min(weight_bytes, 2**31) // 4, device=gpu.device)
     reading, plain, verifying = microseconds(gpu, repeats, sample.sum, step(Tree()), step(TREE))
     floor = [each * weight_bytes / sample.nbytes for each in reading]

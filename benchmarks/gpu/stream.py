@@ -4,20 +4,20 @@ import logging
 import multiprocessing
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
-from torch import Tensor
+import torch
 
 import verifier_svc.api.http.routes  # noqa: F401 - fails here, and not in a child, if it cannot load
 from benchmarks.gpu.figures import ROUNDS, Figure, ratios
 from drafter_svc.settings import DrafterSettings
 from draftwire import Client, Request, Usage
-from draftwire.backends.cuda.batch import Packed
-from draftwire.backends.cuda.device import CudaModel
+from draftwire.backends.cuda.executor import CudaExecutor
+from draftwire.models.causal import CausalModel
 from draftwire.settings import ModelSettings
 from draftwire_cli.process import Settings, run_service
 from tests.support import host_gpu as host
@@ -82,16 +82,19 @@ def _service(settings: Settings, in_models: Any, on_host: bool) -> Iterator[dict
 def _serve(settings: Settings, in_models: Any, on_host: bool, reports: Connection) -> None:
     if on_host:
         host.install()
-    replay = CudaModel.replay
 
-    def timed(model: CudaModel, packed: Packed) -> Tensor:
-        """Packing the batch counts as outside the model."""
-        start = time.perf_counter()
-        logits = replay(model, packed)
-        model.gpu.synchronize()
-        with in_models.get_lock():
-            in_models.value += time.perf_counter() - start
-        return logits
+    def timed(method: Callable[..., object]) -> Callable[..., object]:
+        def call(*arguments: object) -> object:
+            start, result = time.perf_counter(), method(*arguments)
+            if not on_host:
+                torch.cuda.synchronize()
+            with in_models.get_lock():
+                in_models.value += time.perf_counter() - start
+            return result
 
-    CudaModel.replay = timed  # type: ignore[assignment,method-assign]  # this process is ours
+        return call
+
+    # Packing the batch counts as outside the model.
+    for owner, name in ((CudaExecutor, "launch"), (CausalModel, "logits")):
+        setattr(owner, name, timed(getattr(owner, name)))
     os._exit(run_service(settings, log_level=logging.ERROR, report=reports.send, fail=reports.send))

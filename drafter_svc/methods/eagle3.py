@@ -3,77 +3,83 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from drafter_svc.methods.heads.attention import Rows
 from drafter_svc.methods.heads.base import RecurrentDrafter
-from drafter_svc.methods.heads.formats import checked_taps, draft_vocabulary, layer_config
-from drafter_svc.methods.heads.layers import Layer, LmHead, Parts, windows
-from drafter_svc.methods.heads.tensors import Target, Tensors
+from drafter_svc.methods.heads.formats import Json, layer_config
+from drafter_svc.methods.heads.network import HeadNetwork, attention_of, decoder_layers, norm
+from drafter_svc.methods.heads.target import Target
 from drafter_svc.settings import DrafterSettings
-from draftwire.backends.base import open_backend
+from draftwire.backends.base import Batch, Hidden
+from draftwire.cache.kv import Visibility
+from draftwire.weights.loader import Weights
 
 
 class Eagle3Drafter(RecurrentDrafter):
     def __init__(
-        self, settings: DrafterSettings, config: dict[str, Any], tensors: Tensors, target: Target
+        self, settings: DrafterSettings, config: Json, weights: Weights, target: Target
     ) -> None:
-        parts = Parts(tensors, layer_config(config, target), open_backend(settings.model))
-        width, vocab = parts.width, target.vocab_size
-        taps = checked_taps(settings.feature_layers or _taps(config, target.layers), target)
-        joined = len(taps) * target.width
+        own = layer_config(config, weights, target)
+        features = target.needs(settings.feature_layers or _aux_layers(config, target.layers))
         self._norms_residual = bool(config.get("norm_before_residual"))
         self._norms_output = bool(config.get("norm_output"))
         self._scale = config.get("logit_scale") or 1.0
-        # One norm over all the features, or one for each tap, or none.
-        self._feature_norms = (
-            [parts.norm("input_norm", joined)] if config.get("norm_before_fc") else []
-        )
-        if config.get("fc_norm"):
-            self._feature_norms = [
-                parts.norm(f"fc_norm.{n}", target.width) for n in range(len(taps))
-            ]
-        self._fc = parts.linear(joined, {"fc": width})
-        self._state_norm = parts.norm("layers.0.hidden_norm")
-        layers = [
-            Layer(parts, f"layers.{index}", inputs=None if index else 2 * width, window=window)
-            for index, window in enumerate(windows(parts.config))
-        ]
-        self._norm = parts.norm("norm")
-        size = config.get("draft_vocab_size") or (
-            32000 if "speculators_config" in config else vocab
-        )
-        ids = draft_vocabulary(tensors, size, target)
-        self._head = LmHead(parts.linear(width, {"lm_head": size}), ids, vocab)
-        has_own = "embed_tokens.weight" in tensors or width != target.width
-        table = tensors.take("embed_tokens.weight", vocab, width) if has_own else target.embedding()
-        super().__init__(settings, target, parts, layers=layers, taps=taps, embedding=table)
+        with torch.device("meta"):
+            self._head = head = _modules(config, own, weights, len(features.layers), target.width)
+        attention = [attention_of(own, n, Visibility.ANCHORED) for n in range(len(head.layers))]
+        size = config.get("draft_vocab_size") or (32000 if "speculators_config" in config else None)
+        network = HeadNetwork(head, own, attention, weights, target, draft_vocab_size=size)
+        super().__init__(settings, target, network, weights, features)
 
-    def extend(self, features: Tensor, rows: Rows) -> Tensor:
-        if norms := self._feature_norms:
-            pairs = zip(norms, features.chunk(len(norms), -1), strict=True)
-            features = torch.cat([norm(part) for norm, part in pairs], -1)
-        return self.advance(self._fc(features), rows)
+    def extend(self, batch: Batch) -> Hidden:
+        head, features = self._head, batch.inputs
+        if hasattr(head, "fc_norm"):
+            parts = zip(head.fc_norm, features.chunk(len(head.fc_norm), -1), strict=True)
+            features = torch.cat([each(part) for each, part in parts], -1)
+        elif hasattr(head, "input_norm"):
+            features = head.input_norm(features)
+        batch.inputs = head.fc(features)
+        return self.advance(batch)
 
-    def advance(self, states: Tensor, rows: Rows) -> Tensor:
-        first, *others = self.layers
-        normed = self._state_norm(states)
-        inputs = torch.cat([first.input_norm(self.embed(rows)), normed], -1)
-        states = first(normed if self._norms_residual else states, rows, inputs)
+    def advance(self, batch: Batch) -> Hidden:
+        head, states = self._head, batch.inputs[None].float()
+        (first, *others), angles = head.layers, self.network.angles(states, batch)
+        shared = {"position_embeddings": angles, "attention_mask": None, "batch": batch}
+        embedded = first.input_layernorm(head.embed_tokens(batch.tokens[None]))
+        normed = first.hidden_norm(states)
+        attended, _ = first.self_attn(torch.cat([embedded, normed], -1), **shared)
+        states = (normed.float() if self._norms_residual else states) + attended
+        states = states + first.mlp(first.post_attention_layernorm(states))
         for layer in others:
-            states = layer(states, rows)
-        return self._norm(states) if self._norms_output else states
+            states = layer(states, **shared)
+        return Hidden((head.norm(states) if self._norms_output else states)[0])
 
     def project(self, states: Tensor) -> Tensor:
-        return self._head(self._scale * (states if self._norms_output else self._norm(states)))
+        normed = states if self._norms_output else self._head.norm(states)
+        return self.network.logits(self._scale * normed)
 
 
-def _taps(config: dict[str, Any], layers: int) -> list[int]:
+def _modules(config: Json, own: Any, weights: Weights, aux_layers: int, target_width: int) -> Any:
+    head: Any = nn.Module()
+    width, joined = own.hidden_size, aux_layers * target_width
+    # One norm for each auxiliary layer, or one over them all, or none.
+    if config.get("fc_norm"):
+        head.fc_norm = nn.ModuleList(norm(own, target_width) for _ in range(aux_layers))
+    elif config.get("norm_before_fc"):
+        head.input_norm = norm(own, joined)
+    head.fc, head.layers = nn.Linear(joined, width, bias=False), decoder_layers(own, weights)
+    head.norm, head.layers[0].hidden_norm, first = norm(own), norm(own), head.layers[0].self_attn
+    for name in ("q_proj", "k_proj", "v_proj"):  # these take the embedding beside the state
+        setattr(first, name, nn.Linear(2 * width, getattr(first, name).out_features, bias=False))
+    return head
+
+
+def _aux_layers(config: Json, layers: int) -> list[int]:
     flat = config.get("eagle_config") or {}
     if not flat.get("use_aux_hidden_state", True):
         raise ValueError("its use_aux_hidden_state is false, which is not supported")
     name = "eagle_aux_hidden_state_layer_ids"
-    taps: list[int] = config.get(name) or flat.get(name) or [2, layers // 2, layers - 3]
+    numbers: list[int] = config.get(name) or flat.get(name) or [2, layers // 2, layers - 3]
     # Flat configurations count in two ways. Those that start at 1 name layers, from 0.
-    names_layers = "speculators_config" not in config and taps[0] == 1
-    return [tap + names_layers for tap in taps]
+    names_layers = "speculators_config" not in config and numbers[0] == 1
+    return [number + names_layers for number in numbers]

@@ -3,7 +3,6 @@
 Imports here are late: torch takes seconds, and lookup does without it.
 """
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from drafter_svc.methods.base import Drafter
@@ -12,12 +11,11 @@ from drafter_svc.settings import DrafterSettings, Method
 from draftwire.errors import StartupError
 
 if TYPE_CHECKING:
+    from draftwire.weights.loader import Progress
     from draftwire.weights.repository import Repository
 
-Progress = Callable[[str], None]
 
-
-def load_drafter(settings: DrafterSettings, progress: Progress = lambda _: None) -> Drafter:
+def load_drafter(settings: DrafterSettings, progress: "Progress" = lambda _: None) -> Drafter:
     method = method_of(settings, progress)
     if settings.feature_layers and method not in (Method.EAGLE3, Method.DFLASH):
         raise StartupError(f"--feature-layer is for eagle3 and dflash, not for --method {method}")
@@ -28,7 +26,7 @@ def load_drafter(settings: DrafterSettings, progress: Progress = lambda _: None)
     return WithLookup(neural, lookup) if settings.with_lookup else neural
 
 
-def method_of(settings: DrafterSettings, progress: Progress = lambda _: None) -> Method:
+def method_of(settings: DrafterSettings, progress: "Progress" = lambda _: None) -> Method:
     """The method that was asked for, or else the one that the checkpoint was made for."""
     asked = settings.method
     if asked and settings.is_lookup:
@@ -46,10 +44,12 @@ def method_of(settings: DrafterSettings, progress: Progress = lambda _: None) ->
     return asked or found
 
 
-def _load_neural(settings: DrafterSettings, method: Method, progress: Progress) -> Drafter:
+def _load_neural(settings: DrafterSettings, method: Method, progress: "Progress") -> Drafter:
     from drafter_svc.methods import dflash, eagle3, model, mtp, pard
-    from drafter_svc.methods.heads.tensors import Target, head_tensors
+    from drafter_svc.methods.heads.formats import head_weights
+    from drafter_svc.methods.heads.target import Target
     from draftwire.models.runner import ModelRunner
+    from draftwire.weights.loader import Weights
     from draftwire.weights.repository import Repository
 
     repository = Repository(settings.model.name, settings.model.revision)
@@ -58,16 +58,16 @@ def _load_neural(settings: DrafterSettings, method: Method, progress: Progress) 
             plain = model.ModelDrafter if method == Method.MODEL else pard.PardDrafter
             return plain(ModelRunner(settings.model, progress, draft=True), settings.limits)
         if method == Method.MTP:
-            return mtp.MtpDrafter(settings, Target(settings.model, progress))
+            return mtp.MtpDrafter(settings, Weights(progress), Target(settings.model))
         if not settings.target:
             raise ValueError(f"a draft for --method {method} needs --model, its target")
         head = eagle3.Eagle3Drafter if method == Method.EAGLE3 else dflash.DflashDrafter
-        target = Target(settings.target, progress)
-        return head(settings, repository.config_json(), head_tensors(repository, progress), target)
+        target = Target(settings.target)
+        return head(settings, repository.config_json(), head_weights(repository, progress), target)
 
 
-def _detect(repository: "Repository", config: dict[str, Any], progress: Progress) -> Method:
-    from drafter_svc.methods.heads.tensors import head_tensors
+def _detect(repository: "Repository", config: dict[str, Any], progress: "Progress") -> Method:
+    from drafter_svc.methods.heads.formats import head_weights
 
     if kind := config.get("speculators_model_type"):
         if kind not in (Method.EAGLE3, Method.DFLASH):
@@ -81,6 +81,7 @@ def _detect(repository: "Repository", config: dict[str, Any], progress: Progress
         return Method.MTP
     # An EAGLE-3 head in its first layout has the configuration of a plain Llama.
     may_be_head = "draft_vocab_size" in config or config.get("num_hidden_layers") == 1
-    if may_be_head and "layers.0.hidden_norm.weight" in head_tensors(repository, progress):
+    may_be_head |= not any(repository.folder.glob("t[oe]k*"))  # it has no tokenizer
+    if may_be_head and "layers.0.hidden_norm.weight" in head_weights(repository, progress):
         return Method.EAGLE3
     return Method.MODEL

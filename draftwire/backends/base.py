@@ -1,49 +1,117 @@
-"""What the model runner needs of a device, and the choice of one."""
+"""The operations that a device supplies. reference.py is their specification."""
 
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from draftwire.cache.kv import Attention
 from draftwire.cache.pages import Move
 from draftwire.cache.span import Span
-from draftwire.distributed.group import Group
-from draftwire.models.blueprint import Blueprint
 from draftwire.sampling.verification import Sampler
-from draftwire.settings import Dtype, ModelSettings
-from draftwire.weights.loader import Weights
+from draftwire.settings import Dtype
+from draftwire.weights.formats import Encoded, Format
 
-OLDEST_GPU = (8, 0)
+Kernel = Callable[[Tensor], Tensor]  # from [rows, inputs] to [rows, outputs]
+Angles = tuple[Tensor, Tensor]  # RoPE's cosines and sines, each [1, rows, how much of a head turns]
+# Takes rows, each one's experts [rows, top_k], and what lies between an expert's two products.
+# Gives [rows * top_k, width].
+ExpertsKernel = Callable[[Tensor, Tensor, Kernel], Tensor]
+
+
+class Activation(Enum):
+    SILU = auto()
+    GELU = auto()
+    GELU_TANH = auto()
+
+
+class LinearKernel(Protocol):
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+    def rows(self, indices: Tensor) -> Tensor:
+        """Uses the weight as an embedding, so that a tied table is held once. Gives fp32."""
+
+
+class NormWeights(NamedTuple):
+    """Of an RMS norm or, with a bias, a layer norm. They are fp32."""
+
+    weight: Tensor
+    epsilon: float
+    bias: Tensor | None = None
+
+
+class MlpParts(NamedTuple):
+    """It is gated if `up` gives twice what `down` takes: the gate, then what that multiplies."""
+
+    norm: NormWeights
+    up: Any  # this and `down` are the backend's own linear kernels
+    activation: Activation
+    down: Any
+    out_norm: NormWeights | None
+
+
+class LayerParts(NamedTuple):
+    """A decoder layer of Llama's shape. Each half does `hidden += out_norm(half(norm(hidden)))`."""
+
+    norm: NormWeights
+    qkv: Any
+    head_norms: tuple[NormWeights, NormWeights] | None  # of each query and key, before RoPE
+    output: Any
+    out_norm: NormWeights | None
+    mlp: MlpParts | None  # None leaves the second half to the caller
+    all_reduce: Callable[[Tensor], None] | None  # for each half's output, if this is a shard
+
+
+class Batch(ABC):
+    """The rows of one pass, as a model sees them. A GPU adds rows of padding."""
+
+    tokens: Tensor  # [rows]
+    positions: Tensor
+    inputs: Tensor  # [rows, width]: what a head is given beside its tokens
+
+    @abstractmethod
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        """Stores the next layer's KV, and attends to its cache. All are [rows, heads, head_dim].
+
+        The nth call of a pass is the nth layer. A query with no heads only stores. The options
+        are what transformers passes along, and are known from the layer's `Attention` by now.
+        """
+
+
+class Hidden(NamedTuple):
+    states: Tensor  # [rows, width]: the input of the LM head
+    aux: Tensor | None = None  # the auxiliary hidden states, in bf16: [layers, rows, width]
+
+
+Forward = Callable[[Batch], Hidden]
 
 
 @dataclass(frozen=True)
 class Capacity:
-    pages: int
+    """What the largest pass needs room for."""
+
     max_batch: int
     prefill_chunk: int
+    row_elements: int  # the most values that one row has at once
+    vocab_size: int
+    logit_copies: int
 
 
-class Model(ABC):
-    """A loaded model."""
+class Executor(ABC):
+    """One model's paged cache, and the passes over it."""
 
-    taps: tuple[int, ...] = ()
-    features: Tensor  # of the last pass, in bf16: [taps, rows, width]
-
-    def tap(self, taps: tuple[int, ...]) -> None:
-        """Has later passes keep these hidden states, numbered as FeatureNeeds describes."""
-        self.taps = taps
-
-    @abstractmethod
-    def allocate(self, capacity: Capacity) -> None:
-        """Makes the KV cache and all else that a pass needs. It is called once, before any."""
+    def prepare(self, forward: Forward) -> None:  # noqa: B027 - only a GPU has something to do
+        """Makes later runs of `forward` fast. Call it again if what that does has changed."""
 
     @abstractmethod
-    def forward(self, spans: Sequence[Span]) -> Tensor:
-        """Returns [sum of the spans' logit_rows, vocab], which the device may still be writing.
+    def run(self, forward: Forward, spans: Sequence[Span], inputs: Tensor | None = None) -> Hidden:
+        """Gives the states of the spans' logit_rows, and the auxiliary ones of all their rows.
 
         A span may attend to pages that an earlier span of the same call fills.
         """
@@ -56,26 +124,51 @@ class Model(ABC):
 class Backend(ABC):
     description: str
     hardware: tuple[str, ...]  # as in a drafter's hello
-    where: torch.device
+    device: torch.device
     sampler: Sampler
     prefill_chunk: int  # the default
     draft_kv_bytes: int | None = None  # the most that a draft's KV takes by default
 
     @abstractmethod
-    def dtypes(self, asked: Dtype, stored: torch.dtype | None) -> tuple[torch.dtype, torch.dtype]:
-        """How the weights and the KV are held."""
+    def format(self, asked: Dtype, stored: torch.dtype | None) -> Format:
+        """How it holds a matrix of this stored type."""
 
-    def working_bytes(
-        self, blueprint: Blueprint, dtype: torch.dtype, max_batch: int, prefill_chunk: int
-    ) -> int:
+    @abstractmethod
+    def compute_dtype(self, weights: Format) -> torch.dtype:
+        """The type of the KV, and of what its kernels give."""
+
+    @abstractmethod
+    def linear(self, weight: Encoded, bias: Tensor | None) -> LinearKernel: ...
+
+    @abstractmethod
+    def experts(self, up: Tensor, down: Tensor, held: Format) -> ExpertsKernel:
+        """Both are [experts, outputs, inputs]."""
+
+    @abstractmethod
+    def norm(self, weights: NormWeights, dtype: torch.dtype) -> Kernel: ...
+
+    @abstractmethod
+    def activate(self, x: Tensor, activation: Activation) -> Tensor: ...
+
+    @abstractmethod
+    def fuse(
+        self, parts: LayerParts, attention: Attention
+    ) -> Callable[[Tensor, Angles | None, Any], None]:
+        """The layer as one call, which updates fp32 [1, rows, width] in place, for its Batch."""
+
+    @abstractmethod
+    def executor(
+        self, layers: Sequence[Attention], dtype: torch.dtype, pages: int, capacity: Capacity
+    ) -> Executor: ...
+
+    def working_bytes(self, capacity: Capacity, dtype: torch.dtype) -> int:
         """An estimate of what to set aside, beyond the weights and the KV, for the largest pass."""
         return 0
 
     @abstractmethod
     def free_memory(self) -> int: ...
 
-    @abstractmethod
-    def synchronize(self) -> None:
+    def synchronize(self) -> None:  # noqa: B027 - a CPU's work is done when its call returns
         """Waits for all the work that has been asked for."""
 
     @contextmanager
@@ -86,39 +179,3 @@ class Backend(ABC):
         """
         yield lambda: end
         end: float = time.perf_counter()
-
-    @abstractmethod
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-        """One matrix product on its own, for a draft head. It takes and gives fp32 rows."""
-
-    @abstractmethod
-    def load(
-        self,
-        blueprint: Blueprint,
-        weights: Weights,
-        dtype: torch.dtype,
-        context: int,
-        group: Group | None,
-    ) -> Model:
-        """With a group, the blueprint is this rank's shard."""
-
-
-def open_backend(settings: ModelSettings, skip: int = 0) -> Backend:
-    """Imports only the chosen path: the other's libraries may be absent.
-
-    `skip` passes over the GPUs of a machine's earlier ranks.
-    """
-    name = settings.device
-    if name == "auto":
-        usable = torch.cuda.is_available() and torch.cuda.get_device_capability() >= OLDEST_GPU
-        name = "cuda" if usable else "cpu"
-    if name == "cpu":
-        from draftwire.backends.cpu.device import CpuBackend
-
-        return CpuBackend(int8=settings.int8)
-    from draftwire.backends.cuda import gpu
-
-    found = gpu.Gpu(f"cuda:{int(name.partition(':')[2] or 0) + skip}" if skip else name)
-    from draftwire.backends.cuda.device import CudaBackend
-
-    return CudaBackend(found)

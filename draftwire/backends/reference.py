@@ -1,13 +1,13 @@
 """The specification of the model's kernels, on either device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
-from draftwire.models.blueprint import Activation
+from draftwire.backends.base import Activation
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: silu,
@@ -44,13 +44,10 @@ def mlp(x: Tensor, up: Tensor, down: Tensor, activation: Activation) -> Tensor:
     return linear(active, down, None)
 
 
-def mixture(scores: Tensor, outputs: Sequence[Tensor], top_k: int, *, renormalise: bool) -> Tensor:
-    """Mixes each expert's output [rows, width] by the router's scores [rows, experts]."""
-    chosen = scores.argsort(dim=-1, descending=True, stable=True)[:, :top_k]
-    shares = scores.softmax(-1) * torch.zeros_like(scores).scatter(1, chosen, 1)
-    if renormalise:
-        shares /= shares.sum(-1, keepdim=True)
-    return torch.einsum("re,erw->rw", shares, torch.stack(list(outputs)))
+def experts(x: Tensor, chosen: Tensor, up: Tensor, down: Tensor, activation: Activation) -> Tensor:
+    """The output of each expert that a row has `chosen`: [rows * top_k, width]."""
+    pairs = [(row, expert) for row, own in zip(x, chosen, strict=True) for expert in own]
+    return torch.stack([mlp(row, up[expert], down[expert], activation) for row, expert in pairs])
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

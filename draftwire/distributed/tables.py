@@ -5,7 +5,13 @@ from collections.abc import Callable
 from torch import Tensor
 
 from draftwire.distributed.group import Group
-from draftwire.distributed.sharding import vocabulary_of
+
+
+def vocabulary_of(vocab_size: int, index: int, count: int) -> range:
+    """The tokens in a rank's tables. All have as many, so the last ranks may repeat some."""
+    size = -(-vocab_size // count)
+    start = min(index * size, vocab_size - size)
+    return range(start, start + size)
 
 
 def embed(
@@ -20,9 +26,10 @@ def embed(
 
 
 def join_logits(group: Group, vocab_size: int, own: Tensor) -> Tensor:
-    """Rank 0 gets [rows, vocab], and the others no rows."""
-    parts = group.gather(own) if len(own) else []
-    logits = own.new_empty((len(own) if parts else 0, vocab_size))
+    """Rank 0 gets [rows, vocab], and the others zeros, which they do not use."""
+    if not (parts := group.gather(own)):
+        return own.new_zeros(()).expand(len(own), vocab_size)
+    logits = own.new_empty((len(own), vocab_size))
     for index, part in enumerate(parts):
         tokens = vocabulary_of(vocab_size, index, len(parts))
         logits[:, tokens.start : tokens.stop] = part

@@ -2,126 +2,83 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from itertools import chain
+from typing import NoReturn
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from draftwire.backends.base import Capacity, Model, open_backend
+from draftwire.backends.base import Backend, Capacity
+from draftwire.backends.selection import open_backend
 from draftwire.cache.pages import Move, PagePool, PageTable
 from draftwire.cache.span import PAGE_SIZE, Span
 from draftwire.distributed.group import Group
-from draftwire.distributed.mirror import Leader, follow
+from draftwire.distributed.mirror import Mirror
 from draftwire.distributed.rank import Rank
-from draftwire.distributed.sharding import shard
 from draftwire.errors import StartupError
+from draftwire.models.causal import CausalModel
+from draftwire.models.fusion import FusedLayer
 from draftwire.models.memory import plan_memory
-from draftwire.models.skeleton import blueprint_of
+from draftwire.models.model import Model
+from draftwire.models.operations import Loader
+from draftwire.models.sharding import Shard
 from draftwire.sampling.settings import Sampling
 from draftwire.sampling.tree import Tree
 from draftwire.sampling.verification import Draw
 from draftwire.settings import ModelSettings
 from draftwire.weights.checkpoint import Checkpoint
-from draftwire.weights.loader import Weights
+from draftwire.weights.formats import Format
+from draftwire.weights.loader import Progress, Weights
 
 log = logging.getLogger(__name__)
 
 
-class ModelRunner:
+class Runner:
+    """Loads a target, a draft model or a head onto a backend, and gives it a KV cache."""
+
     def __init__(
         self,
+        model: Model,
+        fetch: Callable[[], Weights],
         settings: ModelSettings,
-        progress: Callable[[str], None] = lambda _: None,
+        backend: Backend,
         *,
-        draft: bool = False,
-        rank: Rank | None = None,
+        draft: bool,
+        claimed: torch.dtype | None = None,
+        group: Group | None = None,
     ) -> None:
-        """A rank other than 0 never returns: once it has loaded, it follows rank 0."""
-        self._settings, self._is_draft = settings, draft
-        self.backend = open_backend(settings, rank.local_index if rank else 0)
-        self._group = group = Group(rank, self.backend.where) if rank else None
-        self.hardware = self.backend.hardware
-        self.checkpoint = Checkpoint(settings.name, settings.revision)
-        self.vocab_size: int = self.checkpoint.config.vocab_size
-        self.prefill_chunk = settings.prefill_chunk or self.backend.prefill_chunk
-        with self.checkpoint.reading():
-            self.blueprint = blueprint_of(self.checkpoint.config)
-            if group:
-                self.blueprint = shard(self.blueprint, group.rank.index, group.rank.count)
-                self.hardware = tuple(chain(*group.all_gather(self.hardware)))
-                if len({*group.all_gather(repr(replace(settings, device="auto")))}) > 1:
-                    raise StartupError("all ranks need the same model, with the same options")
-            self.depth, self.width = len(self.blueprint.layers), self.blueprint.width
-            self.model, self.dtype, context = self._load(progress)
-            # Measured again, since the other service may have loaded onto this device meanwhile.
-            pages, self.max_context = self._plan(self.dtype, context, parameters=0)
-        if group and group.rank.index:
-            follow(self.model, self.backend, group)
-        elif group:
-            self.model = Leader(self.model, group)
-        with self.checkpoint.reading():
-            self.model.allocate(Capacity(pages, settings.max_batch, self.prefill_chunk))
-            self.pool = PagePool(pages, caching=settings.prefix_cache)
-            self._warm_up()
-        log.info(
-            "loaded %s: %s, context of %d tokens, KV capacity of %d tokens",
-            settings.name,
-            self.backend.description,
-            self.max_context,
-            pages * PAGE_SIZE,
-        )
-
-    @torch.inference_mode()
-    def forward(self, spans: Sequence[Span]) -> Tensor:
-        """Runs the spans together. Returns a new tensor [sum of their logit_rows, vocab]."""
-        logits = self.model.forward(spans)
-        if not len(logits):  # with no result to wait for, prefills would pile up on a GPU
-            self.backend.synchronize()
-        return logits
-
-    def set_aux_layers(self, taps: tuple[int, ...]) -> None:
-        """Has later passes keep these hidden states, numbered as FeatureNeeds describes."""
-        if taps != self.model.taps:
-            self.model.tap(taps)
-
-    def aux_states(self) -> NDArray[np.int16]:
-        """The bits of the last pass's tapped states, in bf16: [taps, rows, width]."""
-        return self.model.features.cpu().view(torch.int16).numpy()
-
-    def move(self, paths: Sequence[Sequence[Move]]) -> None:
-        """Makes the moves of several sequences, each as one `PageTable.keep` gave them."""
-        if paths := [path for path in paths if path]:
-            self.model.move(paths)
-
-    def _load(self, progress: Callable[[str], None]) -> tuple[Model, torch.dtype, int]:
-        """The model, the type of its weights, and the longest context that it is ready for."""
-        blueprint, config, asked = self.blueprint, self.checkpoint.config, self._settings.dtype
-        # What cannot fit is refused before the download, when only the config tells the type.
-        self._plan(config.dtype, blueprint.context, parameters=blueprint.parameters)
-        weights = Weights(self.checkpoint.weight_files(progress), config, asked, progress)
-        _, context = self._plan(weights.stored, blueprint.context, parameters=blueprint.parameters)
-        dtype, _ = self.backend.dtypes(asked, weights.stored)
-        model = self.backend.load(blueprint, weights, dtype, context, self._group)
+        """Given the type `claimed` by the config, what cannot fit is refused before `fetch`."""
+        self.backend, self._model, self._settings = backend, model, settings
+        self._is_draft, self._group = draft, group
+        self.prefill_chunk = settings.prefill_chunk or backend.prefill_chunk
+        sizes = model.row_elements(), model.vocab_size, model.logit_copies
+        self._capacity = Capacity(settings.max_batch, self.prefill_chunk, *sizes)
+        if claimed:
+            self._plan(backend.format(settings.dtype, claimed))
+        weights = fetch()
+        self._plan(held := backend.format(settings.dtype, model.stored_dtype(weights)))
+        model.load(Loader(weights, backend, settings.dtype, held, group))
         weights.require_all_read()
-        return model, dtype, context
+        # Measured again, since the other service may have loaded onto this device meanwhile.
+        pages, self.max_context = self._plan(held, is_loaded=True)
+        self.dtype, dtype = held.dtype, backend.compute_dtype(held)
+        self.executor = backend.executor(model.attention, dtype, pages, self._capacity)
+        self.pool = PagePool(pages, caching=settings.prefix_cache)
 
-    def _plan(
-        self, stored: torch.dtype | None, context: int, *, parameters: int
-    ) -> tuple[int, int]:
-        """The KV pages and the context that fit, with so many parameters still to be loaded."""
-        settings, device, blueprint = self._settings, self.backend, self.blueprint
-        dtype, kv_dtype = device.dtypes(settings.dtype, stored)
-        working = device.working_bytes(blueprint, dtype, settings.max_batch, self.prefill_chunk)
+    def _plan(self, held: Format, *, is_loaded: bool = False) -> tuple[int, int]:
+        """The KV pages and the context that fit."""
+        backend, model, dtype = self.backend, self._model, self.backend.compute_dtype(held)
+        weights = 0 if is_loaded else model.held_bytes(held)
         return plan_memory(
-            settings,
-            model_context=context,
-            needed=parameters * dtype.itemsize + working,
-            page_bytes=blueprint.kv.page_bytes(kv_dtype),
+            self._settings,
+            model_context=model.context,
+            needed=weights + backend.working_bytes(self._capacity, dtype),
+            page_bytes=sum(each.kv.page_bytes(dtype.itemsize) for each in model.attention),
             available=self._free_memory(),
-            default_limit=device.draft_kv_bytes if self._is_draft else None,
+            default_limit=backend.draft_kv_bytes if self._is_draft else None,
         )
 
     def _free_memory(self) -> int:
@@ -129,9 +86,96 @@ class ModelRunner:
         free = self.backend.free_memory()
         if not (group := self._group):
             return free
-        sharers = group.rank.local_count if self.backend.where.type == "cpu" else 1
+        sharers = group.rank.local_count if self.backend.device.type == "cpu" else 1
         least: int = min(group.all_gather(free // sharers))
         return least
+
+
+class ModelRunner(Runner):
+    """A checkpoint's causal language model."""
+
+    def __init__(
+        self,
+        settings: ModelSettings,
+        progress: Progress = lambda _: None,
+        *,
+        draft: bool = False,
+        rank: Rank | None = None,
+    ) -> None:
+        """A rank other than 0 never returns: once it has loaded, it follows rank 0."""
+        backend = open_backend(settings, rank.local_index if rank else 0)
+        group = Group(rank, backend.device) if rank else None
+        shard = Shard(rank.index, rank.count) if rank else None
+        self.hardware, self._mirror = backend.hardware, None
+        self.checkpoint = checkpoint = Checkpoint(settings.name, settings.revision)
+        with checkpoint.reading():
+            self.model = model = CausalModel(checkpoint.config, shard)
+            self.vocab_size, self.width, self.depth = (
+                model.vocab_size,
+                model.width,
+                len(model.layers),
+            )
+            if group:
+                self.hardware = tuple(chain(*group.all_gather(self.hardware)))
+                if len({*group.all_gather(repr(replace(settings, device="auto")))}) > 1:
+                    raise StartupError("all ranks need the same model, with the same options")
+            super().__init__(
+                model,
+                lambda: Weights(progress).add(checkpoint, model.naming, model.needs),
+                settings,
+                backend,
+                draft=draft,
+                claimed=checkpoint.config.dtype or checkpoint.config.get_text_config().dtype,
+                group=group,
+            )
+            self.executor.prepare(model.forward)
+            self._warm_up()
+        if group and group.rank.index:
+            self._follow(Mirror(group))
+        self._mirror = group and Mirror(group)
+        self._announce()
+
+    @torch.inference_mode()
+    def forward(self, spans: Sequence[Span]) -> Tensor:
+        """Runs the spans together. Returns a new tensor [sum of their logit_rows, vocab]."""
+        if self._mirror:
+            self._mirror.send("forward", [*map(astuple, spans)])
+        states, self._aux = self.executor.run(self.model.forward, spans)
+        if len(states):
+            return self.model.logits(states)
+        self.backend.synchronize()  # with no result to wait for, prefills would pile up on a GPU
+        return states.new_empty(0, self.vocab_size)
+
+    def set_aux_layers(self, layers: tuple[int, ...]) -> None:
+        """Has later passes keep these hidden states, numbered as FeatureNeeds describes."""
+        if layers != self.model.aux_layers:
+            if self._mirror:  # every rank has the same states, but a GPU's graphs take them all
+                self._mirror.send("set_aux_layers", layers)
+            self.model.set_aux_layers(layers)
+            self.executor.prepare(self.model.forward)
+
+    def aux_states(self) -> NDArray[np.int16]:
+        """The bits of the last pass's auxiliary hidden states, in bf16: [layers, rows, width]."""
+        assert self._aux is not None, "no layers were set"
+        return self._aux.cpu().view(torch.int16).numpy()
+
+    def move(self, paths: Sequence[Sequence[Move]]) -> None:
+        """Makes the moves of several sequences, each as one `PageTable.keep` gave them."""
+        if paths := [path for path in paths if path]:
+            if self._mirror:
+                self._mirror.send("move", paths, now=False)
+            self.executor.move(paths)
+
+    def _follow(self, mirror: Mirror) -> NoReturn:
+        for method, argument in mirror.calls():
+            if method == "forward":
+                self.forward([Span(*each) for each in argument])
+                self.backend.synchronize()  # or this GPU's fault would only show as rank 0's hang
+            elif method == "move":
+                self.move(argument)
+            else:
+                self.set_aux_layers(argument)
+        raise AssertionError("the calls never end")
 
     def _warm_up(self) -> None:
         table = PageTable(self.pool)
@@ -139,3 +183,21 @@ class ModelRunner:
         logits = self.forward([table.extend([0], logit_rows=1)])
         self.backend.sampler.verify(logits, [Tree()], [Draw(Sampling(), 1)])
         table.release()
+
+    def _announce(self) -> None:
+        name, layers = self._settings.name, self.model.layers
+        log.info(
+            "loaded %s: %s, %d of %d layers fused, context of %d tokens, KV capacity of %d tokens",
+            name,
+            self.backend.description,
+            sum(isinstance(each, FusedLayer) for each in layers),
+            len(layers),
+            self.max_context,
+            self.pool.size * PAGE_SIZE,
+        )
+        if not (self._is_draft or self.model.is_batch_invariant):
+            log.warning(
+                "%s has layers that round differently with the batch, so two runs of a greedy or"
+                " seeded request may part where two tokens are nearly tied",
+                name,
+            )

@@ -6,7 +6,6 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from draftwire.models.families import text_config
 from draftwire.weights.repository import Repository
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -19,7 +18,7 @@ class Checkpoint(Repository):
         with self.reading():
             if not any((folder / file).is_file() for file in TOKENIZER_FILES):
                 raise self.refusal(f"it has no tokenizer ({', '.join(TOKENIZER_FILES)})")
-            self.config = text_config(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+            self.config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             has_own = (folder / "generation_config.json").is_file()
             ends = (

@@ -1,103 +1,141 @@
-"""Reads a checkpoint's tensors one at a time."""
+"""Reads the tensors of targets, draft models and heads, one at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from pickle import UnpicklingError
+from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from draftwire.models.blueprint import Blueprint, Norm, Parameter, Projection
-from draftwire.models.families import is_prediction_layer, tensor_name
-from draftwire.settings import Dtype
+from draftwire.weights.naming import Naming, Part
+from draftwire.weights.repository import Repository
 
-FORMATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+Progress = Callable[[str], None]
+
+FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+class Cut(NamedTuple):
+    """The part of a tensor that is held: these ranges along an axis, joined."""
+
+    axis: int
+    ranges: tuple[range, ...]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor that a model needs from its checkpoint."""
+
+    name: str
+    shape: tuple[int, ...]
+    tied_to: tuple[str, ...] = ()  # these serve if the checkpoint lacks it
+    cut: Cut | None = None
+    is_float: bool = True
+
+    @property
+    def held_shape(self) -> tuple[int, ...]:
+        if not self.cut:
+            return self.shape
+        axis, ranges = self.cut
+        return (*self.shape[:axis], sum(map(len, ranges)), *self.shape[axis + 1 :])
 
 
 class _Entry(NamedTuple):
-    file: Path
-    name: str  # as it is stored
-    dtype: torch.dtype
-    is_matrix: bool
+    naming: Naming
+    parts: list[Part]
+    dtypes: set[torch.dtype | str]  # a type that is no float of ours is known by its name
 
 
 class Weights:
-    """Hands out each tensor once, or the part that a rank holds.
+    """A file is mapped anew for every tensor, and unmapped when that is dropped.
 
-    Only --dtype bfloat16 rounds any. A file is mapped anew for every tensor and unmapped when
-    that is dropped. With `from_pretrained` the whole file would stay resident beside our copy.
+    With `from_pretrained` the whole file would stay resident beside our own copy.
     """
 
-    def __init__(
-        self, files: list[Path], config: Any, asked: Dtype, progress: Callable[[str], None]
-    ) -> None:
-        self._asked, self._progress = asked, progress
-        self._unread = _index(files, config)
-        self._count = len(self._unread)
-        self._has_head = "lm_head.weight" in self._unread
-        self.stored = _projections_dtype(self._unread)
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._entries: dict[str, _Entry] = {}
+        self._unread: set[str] = set()
 
-    def projection(self, plan: Projection, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-        """The weight, as [outputs, inputs], and the bias. Either may still map its file."""
-        parts = [self._take(each).to(dtype) for each in plan.weights]
-        weight = parts[0] if len(parts) == 1 else torch.cat(parts)
-        biases = [self._take(each).to(dtype) for each in plan.biases]
-        bias = torch.cat(biases) if biases and plan.adds_bias else None
-        return weight.T if plan.transposed else weight, bias
+    def add(
+        self,
+        repository: Repository,
+        naming: Naming,
+        wanted: Callable[[str], object] = bool,
+        *,
+        pickles: bool = False,
+    ) -> "Weights":
+        """Takes on the tensors whose names in the model are `wanted`, and fetches their files."""
 
-    def norm(self, plan: Norm) -> tuple[Tensor, Tensor | None]:
-        """The weight and the bias in fp32, since adding the offset would round a shorter type."""
-        return self.vector(plan.weight) + plan.offset, self.vector(plan.bias) if plan.bias else None
+        def names(stored: str) -> list[str]:
+            return [name for name in naming.names(stored) if wanted(name)]
 
-    def vector(self, parameter: Parameter) -> Tensor:
-        return self._take(parameter).to(torch.float32, copy=True)
+        for file in repository.weight_files(self._progress, wanted=names, pickles=pickles):
+            for part, dtype in _contents(file):
+                for name in names(part.name):
+                    entry = self._entries.setdefault(name, _Entry(naming, [], set()))
+                    entry.parts.append(part)
+                    entry.dtypes.add(dtype)
+                    self._unread.add(name)
+        return self
 
-    def is_tied(self, blueprint: Blueprint) -> bool:
-        return blueprint.tied and not self._has_head
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def find(self, stored: Stored) -> str:
+        """The name under which the checkpoint has it."""
+        if name := next(filter(self.__contains__, (stored.name, *stored.tied_to)), None):
+            return name
+        raise ValueError(f"it lacks the tensor {stored.name}")
+
+    def dtype(self, tensors: Iterable[Stored]) -> torch.dtype:
+        """The type that holds all of these exactly, whatever the config claims."""
+        found = {dtype for each in tensors for dtype in self._entries[self.find(each)].dtypes}
+        only = found.pop() if len(found) == 1 else None
+        return only if isinstance(only, torch.dtype) else torch.float32
+
+    def read(self, stored: Stored) -> Tensor:
+        """The part of it that is held. It may still map its file."""
+        naming, parts, dtypes = self._entries[name := self.find(stored)]
+        if stored.is_float and (other := next((e for e in dtypes if isinstance(e, str)), None)):
+            raise ValueError(f"{parts[0].name} is stored as {other}, not as BF16, F16 or F32")
+        tensor = naming.convert(name, parts)
+        if tensor.shape != stored.shape:
+            found, expected = list(tensor.shape), list(stored.shape)
+            raise ValueError(f"{name} is {found}, but its config says {expected}")
+        if cut := stored.cut:
+            pieces = [tensor.narrow(cut.axis, each.start, len(each)) for each in cut.ranges]
+            tensor = torch.cat(pieces, cut.axis)
+        self._unread.discard(name)
+        self._progress(f"loading weights, {1 - len(self._unread) / len(self._entries):.0%}")
+        return tensor
 
     def require_all_read(self) -> None:
         if self._unread:
-            name = min(entry.name for entry in self._unread.values())
+            name = self._entries[min(self._unread)].parts[0].name
             raise ValueError(f"its tensor {name} has no place in the model")
 
-    def _take(self, parameter: Parameter) -> Tensor:
-        if parameter.name not in self._unread:
-            raise ValueError(f"it lacks the tensor {parameter.name}")
-        entry = self._unread.pop(parameter.name)
-        with safe_open(entry.file, "pt") as tensors:
-            tensor: Tensor = tensors.get_tensor(entry.name)
-        if tensor.shape != parameter.shape:
-            found, expected = list(tensor.shape), list(parameter.shape)
-            raise ValueError(f"{entry.name} is {found}, but its config says {expected}")
-        if cut := parameter.cut:
-            parts = [tensor.narrow(cut.axis, each.start, len(each)) for each in cut.ranges]
-            tensor = torch.cat(parts, cut.axis)
-        self._progress(f"loading weights, {1 - len(self._unread) / self._count:.0%}")
-        return tensor.bfloat16() if self._asked == Dtype.BFLOAT16 else tensor
+
+def _contents(file: Path) -> list[tuple[Part, torch.dtype | str]]:
+    if file.suffix != ".bin":
+        with safe_open(file, "pt") as opened:
+            kinds = {name: opened.get_slice(name).get_dtype() for name in opened.offset_keys()}
+        return [(Part(n, partial(_read, file, n)), FLOATS.get(k, k)) for n, k in kinds.items()]
+    try:
+        tensors = torch.load(file, "cpu", weights_only=True)
+    except UnpicklingError:
+        raise ValueError(f"{file.name} holds more than weights, or is damaged") from None
+    return [
+        (Part(name, each.detach), each.dtype if each.dtype in FLOATS.values() else str(each.dtype))
+        for name, each in tensors.items()
+    ]
 
 
-def _index(files: list[Path], config: Any) -> dict[str, _Entry]:
-    """The tensors that the files' headers list, by their names in a blueprint."""
-    entries: dict[str, _Entry] = {}
-    for file in files:
-        with safe_open(file, "pt") as tensors:
-            names = {stored: tensor_name(config, stored) for stored in tensors.offset_keys()}
-            for stored, name in names.items():
-                if name is None or is_prediction_layer(config, name):
-                    continue
-                header = tensors.get_slice(stored)
-                if (kind := header.get_dtype()) not in FORMATS:
-                    raise ValueError(f"{stored} is stored as {kind}, not as BF16, F16 or F32")
-                if name in entries:
-                    raise ValueError(f"it holds the tensor {name} twice")
-                entries[name] = _Entry(file, stored, FORMATS[kind], len(header.get_shape()) > 1)
-    return entries
-
-
-def _projections_dtype(entries: dict[str, _Entry]) -> torch.dtype:
-    """The type that holds every matrix and its bias exactly, whatever the config claims."""
-    matrices = [name for name, entry in entries.items() if entry.is_matrix]
-    biases = {name.removesuffix("weight") + "bias" for name in matrices} & entries.keys()
-    found = {entries[name].dtype for name in (*matrices, *biases)}
-    return found.pop() if len(found) == 1 else torch.float32
+def _read(file: Path, name: str) -> Tensor:
+    with safe_open(file, "pt") as opened:
+        tensor: Tensor = opened.get_tensor(name)
+    return tensor

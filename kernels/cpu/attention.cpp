@@ -174,14 +174,15 @@ void Layout::validate() {
               std::is_sorted(row_starts.begin(), row_starts.end()),
           "row_starts must rise from 0 to the number of rows");
   require(tail_width > 0 && tails.size() == size_t(rows()) * tail_width &&
+              depths.size() == positions.size() &&
               page_tables.size() == size_t(sequences()) * table_width,
-          "every row needs a tail, and every sequence a page table");
+          "every row needs a tail and a depth, and every sequence a page table");
   for (const int page : page_tables) {
     require(page >= 0, "a page number is negative");
     pages_needed = std::max(pages_needed, page + 1);
   }
   for (int row = 0; row < rows(); ++row) {
-    require(positions[row] >= 0, "a position is negative");
+    require(positions[row] >= 0 && depths[row] >= 0, "a position or a depth is negative");
     for (int j = 0, above = table_width * kPageSize; j < tail_width && j <= positions[row]; ++j) {
       const int slot = tails[size_t(row) * tail_width + j];
       require(slot < above && slot >= positions[row] - j,
@@ -227,11 +228,16 @@ void attend(const float* qkv, const Layout& layout, const Pages& pages, const At
     const Task& task = tasks[t];
     Query queries[kTaskQueries];
     for (int q = task.begin; q < task.end; ++q) {
-      const int row = q / group, head = task.index * group + q % group,
-                last = layout.positions[row];
-      const int first = shape.window ? std::max(0, last + 1 - shape.window) : 0;
+      const int row = q / group, head = task.index * group + q % group;
+      // Every node of a block sees what its last one does.
+      const bool in_block = shape.visibility == Visibility::kBlock && layout.depths[row];
+      const int viewer = in_block ? layout.row_starts[task.sequence + 1] - 1 : row;
+      const int last = layout.positions[viewer];
+      const int anchor =
+          last - (shape.visibility == Visibility::kCausal ? 0 : layout.depths[viewer]);
+      const int first = shape.window ? std::max(0, anchor + 1 - shape.window) : 0;
       queries[q - task.begin] = {part(row, head),
-                                 tail(row),
+                                 tail(viewer),
                                  first,
                                  last,
                                  std::max(first, last + 1 - layout.tail_width),

@@ -13,6 +13,7 @@ struct Layout {
   std::vector<int> page_tables;  // [sequences, table_width]
   std::vector<int> positions;    // [rows]
   std::vector<int> tails;        // [rows, tail_width]
+  std::vector<int> depths;       // [rows]: 0 for a committed token
   int table_width, tail_width;
   int pages_needed = 0;  // one more than the highest page number
 
@@ -30,11 +31,15 @@ struct Pages {
   int kv_heads, head_dim;
 };
 
+// See Visibility in draftwire/cache/kv.py.
+enum class Visibility { kCausal, kAnchored, kBlock };
+
 struct AttentionShape {
-  int heads;
+  int heads;  // 0 to store keys and values only
   float scale;
   int window;  // how many positions a row sees, its own included; 0 for all
   float cap;   // the soft cap of the scaled scores; 0 for none
+  Visibility visibility;
 };
 
 // Each row of `qkv` is its queries, keys and values. Stores the keys and values, then writes

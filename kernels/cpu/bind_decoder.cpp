@@ -2,7 +2,6 @@
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
-#include <nanobind/stl/shared_ptr.h>
 
 #include "bindings.h"
 #include "decoder_layer.h"
@@ -20,9 +19,9 @@ using MaybeNorm = std::optional<Norm>;
 
 void make_layout(Layout* self, const Array<const int, 1>& row_starts,
                  const Array<const int, 2>& page_tables, const Array<const int, 1>& positions,
-                 const Array<const int, 2>& tails) {
-  Layout layout{copy_of(row_starts), copy_of(page_tables),      copy_of(positions),
-                copy_of(tails),      int(page_tables.shape(1)), int(tails.shape(1))};
+                 const Array<const int, 2>& tails, const Array<const int, 1>& depths) {
+  Layout layout{copy_of(row_starts), copy_of(page_tables),      copy_of(positions), copy_of(tails),
+                copy_of(depths),     int(page_tables.shape(1)), int(tails.shape(1))};
   layout.validate();
   new (self) Layout(std::move(layout));
 }
@@ -34,7 +33,7 @@ Pages checked_pages(const KvPages& keys, const KvPages& values, const Layout& la
           "keys and values must be [pages, kv_heads, head_dim, 16] and [pages, kv_heads, 16, "
           "head_dim]");
   require(size_t(layout.pages_needed) <= pages, "a page number is beyond the cache");
-  require(keys.size() > 0 && shape.heads > 0 && shape.heads % kv_heads == 0,
+  require(keys.size() > 0 && shape.heads >= 0 && shape.heads % kv_heads == 0,
           "heads must be a multiple of kv_heads");
   require(shape.scale > 0 && shape.window >= 0 && shape.cap >= 0,
           "the scale must be positive, and the window and the cap not negative");
@@ -54,16 +53,24 @@ void apply_attention(const Input& qkv, const Layout& layout, const KvPages& keys
 
 bool fits(const MaybeNorm& norm, int width) { return !norm || norm->width() == width; }
 
-void make_layer(DecoderLayer* self, const Norm& attention_norm, const Linear& qkv,
+void make_mlp(Mlp* self, const Norm& norm, const Linear& up, Activation activation,
+              const Linear& down, const MaybeNorm& out_norm) {
+  const int width = norm.width();
+  require(up.inputs == width && down.outputs == width && fits(out_norm, width) &&
+              (up.outputs == down.inputs || up.outputs == 2 * down.inputs),
+          "the parts of the MLP do not fit each other");
+  new (self) Mlp{norm, up, activation, down, out_norm};
+}
+
+void make_layer(DecoderLayer* self, const Norm& norm, const Linear& qkv,
                 const MaybeNorm& query_norm, const MaybeNorm& key_norm, const AttentionShape& shape,
-                const Linear& output, const MaybeNorm& attention_out_norm, const Norm& mlp_norm,
-                std::shared_ptr<FeedForward> mlp, const MaybeNorm& mlp_out_norm) {
-  const int width = qkv.inputs;
-  require(attention_norm.width() == width && output.outputs == width && mlp_norm.width() == width &&
-              mlp->width() == width && fits(attention_out_norm, width) && fits(mlp_out_norm, width),
+                const Linear& output, const MaybeNorm& out_norm, const Mlp* mlp) {
+  const int width = norm.width();
+  require(qkv.inputs == width && output.outputs == width && fits(out_norm, width) &&
+              (!mlp || mlp->norm.width() == width),
           "the parts of the layer differ in width");
-  new (self) DecoderLayer{attention_norm,     qkv,      query_norm,     key_norm,    shape, output,
-                          attention_out_norm, mlp_norm, std::move(mlp), mlp_out_norm};
+  new (self) DecoderLayer{norm,  qkv,    query_norm, key_norm,
+                          shape, output, out_norm,   mlp ? std::optional(*mlp) : std::nullopt};
 }
 
 std::function<void(float*)> adder(const Exchange& exchange, const Output& hidden) {
@@ -71,9 +78,9 @@ std::function<void(float*)> adder(const Exchange& exchange, const Output& hidden
   require(has_shape(exchange->first, {hidden.shape(0), hidden.shape(1)}),
           "a share must have the shape of hidden");
   return [&exchange](float* out) {
-    const auto& [share, add_up] = *exchange;
+    const auto& [share, all_reduce] = *exchange;
     std::copy_n(out, share.size(), share.data());
-    add_up();
+    all_reduce();
     std::copy_n(share.data(), share.size(), out);
   };
 }
@@ -87,13 +94,13 @@ void apply_layer(const DecoderLayer& layer, const Output& hidden,
   require(has_shape(hidden, {rows, size_t(layer.qkv.inputs)}), "hidden must be [rows, width]");
   require(fits(layer.query_norm, head_dim) && fits(layer.key_norm, head_dim),
           "a head's norm must be as wide as the head");
-  const auto add_up = adder(exchange, hidden);
-  if (!rotary) return layer.apply(hidden.data(), {}, layout, pages, add_up);
+  const auto all_reduce = adder(exchange, hidden);
+  if (!rotary) return layer.apply(hidden.data(), {}, layout, pages, all_reduce);
   const auto& [cos, sin] = *rotary;
   const size_t turned = cos.shape(1);
   require(turned <= head_dim && has_shape(cos, {rows, turned}) && has_shape(sin, {rows, turned}),
           "cos and sin must be [rows, at most head_dim]");
-  layer.apply(hidden.data(), {cos.data(), sin.data(), int(turned)}, layout, pages, add_up);
+  layer.apply(hidden.data(), {cos.data(), sin.data(), int(turned)}, layout, pages, all_reduce);
 }
 
 }  // namespace
@@ -101,12 +108,17 @@ void apply_layer(const DecoderLayer& layer, const Output& hidden,
 void bind_decoder(nb::module_& module) {
   const auto keys = "keys"_a.noconvert(), values = "values"_a.noconvert();
   nb::class_<Layout>(module, "Layout").def("__init__", make_layout);
+  nb::enum_<Visibility>(module, "Visibility")
+      .value("CAUSAL", Visibility::kCausal)
+      .value("ANCHORED", Visibility::kAnchored)
+      .value("BLOCK", Visibility::kBlock);
   nb::class_<AttentionShape>(module, "AttentionShape")
-      .def(nb::init<int, float, int, float>(), "heads"_a, "scale"_a, "window"_a, "cap"_a);
+      .def(nb::init<int, float, int, float, Visibility>());
+  nb::class_<Mlp>(module, "Mlp")
+      .def("__init__", make_mlp, "norm"_a, "up"_a, "activation"_a, "down"_a, "out_norm"_a.none());
   nb::class_<DecoderLayer>(module, "DecoderLayer")
-      .def("__init__", make_layer, "attention_norm"_a, "qkv"_a, "query_norm"_a.none(),
-           "key_norm"_a.none(), "shape"_a, "output"_a, "attention_out_norm"_a.none(), "mlp_norm"_a,
-           "mlp"_a, "mlp_out_norm"_a.none())
+      .def("__init__", make_layer, "norm"_a, "qkv"_a, "query_norm"_a.none(), "key_norm"_a.none(),
+           "shape"_a, "output"_a, "out_norm"_a.none(), "mlp"_a.none())
       .def("apply", apply_layer, "hidden"_a.noconvert(), "rotary"_a.none(), "layout"_a, keys,
            values, "exchange"_a.noconvert() = nb::none(), WithoutGil());
   module.def("attend", apply_attention, "qkv"_a, "layout"_a, keys, values, "shape"_a,

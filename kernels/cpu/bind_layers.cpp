@@ -1,11 +1,11 @@
 // Python bindings of the kernels that take each row alone.
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/vector.h>
 
 #include <optional>
 
 #include "bindings.h"
-#include "feed_forward.h"
+#include "elementwise.h"
+#include "linear.h"
 
 namespace draftwire {
 namespace {
@@ -45,12 +45,10 @@ void make_norm(Norm* self, const Vector& weight, const std::optional<Vector>& bi
   new (self) Norm{copy_of(weight), bias ? copy_of(*bias) : std::vector<float>{}, epsilon};
 }
 
-// For what keeps the width of its rows.
-template <class Part>
-void apply_part(const Part& part, const Input& x, const Output& out) {
-  require(int(x.shape(1)) == part.width() && has_shape(out, {x.shape(0), x.shape(1)}),
+void apply_norm(const Norm& norm, const Input& x, const Output& out) {
+  require(int(x.shape(1)) == norm.width() && has_shape(out, {x.shape(0), x.shape(1)}),
           "x, the weights and out must have one width");
-  part.apply(x.data(), x.shape(0), out.data());
+  norm.apply(x.data(), x.shape(0), out.data());
 }
 
 void apply_activation(Activation activation, const Input& x, const Output& out) {
@@ -58,11 +56,6 @@ void apply_activation(Activation activation, const Input& x, const Output& out) 
   require(has_shape(x, {out.shape(0), (gated ? 2 : 1) * out.shape(1)}),
           "x must be as wide as out, or twice as wide");
   activate(activation, gated, x.data(), out.shape(0), out.shape(1), out.data());
-}
-
-void apply_soft_cap(const Output& x, float cap) {
-  require(cap > 0, "the cap must be positive");
-  soft_cap(x.data(), x.shape(0), x.shape(1), cap);
 }
 
 }  // namespace
@@ -81,23 +74,12 @@ void bind_layers(nb::module_& module) {
       .def("read_rows", read_rows, "indices"_a, out, WithoutGil());
   nb::class_<Norm>(module, "Norm")
       .def("__init__", make_norm, "weight"_a, "bias"_a.none(), "epsilon"_a)
-      .def("apply", apply_part<Norm>, "x"_a, out, WithoutGil());
+      .def("apply", apply_norm, "x"_a, out, WithoutGil());
   nb::enum_<Activation>(module, "Activation")
       .value("SILU", Activation::kSilu)
       .value("GELU", Activation::kGelu)
       .value("GELU_TANH", Activation::kGeluTanh);
-  nb::class_<FeedForward>(module, "FeedForward")
-      .def("apply", apply_part<FeedForward>, "x"_a, out, WithoutGil());
-  nb::class_<Mlp, FeedForward>(module, "Mlp")
-      .def(nb::init<const Linear&, const Linear&, Activation>());
-  nb::class_<Grouping>(module, "Grouping").def(nb::init<std::vector<float>, int, int, float>());
-  nb::class_<Mixture, FeedForward>(module, "Mixture")
-      .def(nb::init<const Linear&, const std::vector<const Mlp*>&, int, bool,
-                    std::optional<Grouping>, const Mlp*>(),
-           "router"_a, "experts"_a, "top_k"_a, "renormalise"_a, "grouping"_a = nb::none(),
-           "shared"_a = nb::none());
   module.def("activate", apply_activation, "activation"_a, "x"_a, out, WithoutGil());
-  module.def("soft_cap", apply_soft_cap, "x"_a.noconvert(), "cap"_a, WithoutGil());
 }
 
 }  // namespace draftwire

@@ -1,19 +1,28 @@
-// A whole decoder layer of any family in one call. A small draft model's kernels take tens of
+// A whole decoder layer of Llama's shape in one call. A small draft model's kernels take tens of
 // microseconds each, so that Python between them would cost as much as they do.
 #pragma once
 
 #include <algorithm>
 #include <functional>
-#include <memory>
 #include <optional>
 
 #include "attention.h"
-#include "feed_forward.h"
+#include "elementwise.h"
+#include "linear.h"
 #include "scratch.h"
 
 namespace draftwire {
 
-// See Layer in draftwire/models/blueprint.py.
+// It is gated if `up` gives twice what `down` takes: the gate first, then what that multiplies.
+struct Mlp {
+  Norm norm;
+  Linear up;
+  Activation activation;
+  Linear down;
+  std::optional<Norm> out_norm;
+};
+
+// See LayerParts in draftwire/backends/base.py.
 struct DecoderLayer {
   Norm attention_norm;
   Linear qkv;
@@ -21,20 +30,18 @@ struct DecoderLayer {
   AttentionShape shape;
   Linear output;
   std::optional<Norm> attention_out_norm;
-  Norm mlp_norm;
-  std::shared_ptr<FeedForward> mlp;
-  std::optional<Norm> mlp_out_norm;
+  std::optional<Mlp> mlp;
 
-  // Updates `hidden` [rows, width] in place. If this is one rank's shard of the layer, `add_up`
+  // Updates `hidden` [rows, width] in place. If this is one rank's shard of the layer, `all_reduce`
   // turns its share of each half's output into the whole.
   void apply(float* hidden, Angles angles, const Layout& layout, const Pages& pages,
-             const std::function<void(float*)>& add_up) const {
+             const std::function<void(float*)>& all_reduce) const {
     const int rows = layout.rows(), width = qkv.inputs, stride = qkv.outputs;
+    const int widest = std::max({width, stride, mlp ? mlp->up.outputs : 0});
     thread_local Scratch inputs, outputs;
-    float *in = inputs.rows(rows, std::max(width, stride)),
-          *out = outputs.rows(rows, std::max(width, stride));
+    float *in = inputs.rows(rows, widest), *out = outputs.rows(rows, widest);
     const auto add_out = [&](const std::optional<Norm>& norm) {
-      if (add_up) add_up(out);
+      if (all_reduce) all_reduce(out);
       if (norm) norm->apply(out, rows, out);
       add(out, rows, width, hidden);
     };
@@ -49,9 +56,13 @@ struct DecoderLayer {
     output.apply(in, rows, out);
     add_out(attention_out_norm);
 
-    mlp_norm.apply(hidden, rows, in);
-    mlp->apply(in, rows, out);
-    add_out(mlp_out_norm);
+    if (!mlp) return;
+    const int inner = mlp->down.inputs;
+    mlp->norm.apply(hidden, rows, in);
+    mlp->up.apply(in, rows, out);
+    activate(mlp->activation, mlp->up.outputs != inner, out, rows, inner, in);
+    mlp->down.apply(in, rows, out);
+    add_out(mlp->out_norm);
   }
 };
 

@@ -84,13 +84,6 @@ void activate(Activation activation, bool gated, const float* x, int rows, int w
   }
 }
 
-void soft_cap(float* x, int rows, int width, float cap) {
-  each_row(rows, width, [=](size_t row) {
-    float* values = x + row * width;
-    SerialBlock{}.each(width, [=](int i) { values[i] = soft_capped(values[i], cap); });
-  });
-}
-
 void add(const float* x, int rows, int width, float* sum) {
   each_row(rows, width, [=](size_t row) {
     for (int i = 0; i < width; ++i) sum[row * width + i] += x[row * width + i];

@@ -42,8 +42,6 @@ inline float soft_capped(float x, float cap) {
   return square < 0.16f ? near : far;
 }
 
-void soft_cap(float* x, int rows, int width, float cap);
-
 // sum += x, both [rows, width].
 void add(const float* x, int rows, int width, float* sum);
 

@@ -1,5 +1,5 @@
-// The extension module. It is built once per instruction set, and draftwire/backends/cpu/native.py picks
-// one.
+// The extension module. It is built once per instruction set, and draftwire/backends/cpu/native.py
+// picks one.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 

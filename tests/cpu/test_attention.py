@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from draftwire.backends import reference
-from draftwire.backends.cpu import native
-from draftwire.backends.cpu.cache import KvCache
+from draftwire.backends.cpu.executor import CpuBatch, CpuExecutor
 from draftwire.backends.cpu.layout import Layout
+from draftwire.cache.kv import Attention, KvShape, Visibility
 from draftwire.cache.pages import PagePool, PageTable
-from draftwire.models.blueprint import KvShape
 from draftwire.sampling.tree import Tree
+from tests.support.attention import head_attention
 
 pytestmark = pytest.mark.usefixtures("kernels")
 SHAPES = pytest.mark.parametrize(
@@ -26,13 +26,15 @@ OPTIONS = pytest.mark.parametrize(
 class Rig:
     """One layer over shuffled pages full of NaN. A token names a query, key and value."""
 
-    def __init__(self, heads, kv_heads, head_dim, window=0, cap=0):
+    def __init__(self, heads, kv_heads, head_dim, window=0, cap=0, visibility=Visibility.CAUSAL):
         torch.manual_seed(0)
         self.vectors = [torch.randn(500, n, head_dim) for n in (heads, kv_heads, kv_heads)]
         self.options = {"scale": head_dim**-0.5, "window": window, "cap": cap}
-        self.cache = KvCache(KvShape(1, kv_heads, head_dim), pages=64)
-        self.cache.keys.fill_(torch.nan)
-        self.cache.values.fill_(torch.nan)
+        kv = KvShape(kv_heads, head_dim)
+        self.layer = Attention(heads, kv, **self.options, visibility=visibility)
+        self.cache = CpuExecutor([self.layer], pages=64)
+        for part in self.cache.caches[0]:
+            part.fill(torch.nan)
         self.pool = PagePool(64)
         random.Random(0).shuffle(self.pool.free)
 
@@ -43,11 +45,8 @@ class Rig:
 
     def attend(self, spans, layout=None):
         rows = [token for span in spans for token in span.tokens]
-        qkv, out = torch.cat(self.vectors, dim=1)[rows], torch.empty_like(self.vectors[0][rows])
-        shape = native.kernels.AttentionShape(out.shape[1], **self.options)
-        packed, [kv] = (layout or Layout.of(spans)).packed(), self.cache.layers
-        native.kernels.attend(qkv.flatten(1).numpy(), packed, *kv, shape, out.flatten(1).numpy())
-        return out
+        batch = CpuBatch(layout or Layout.of(spans), iter(self.cache._layers))
+        return batch.attend(*(each[rows] for each in self.vectors))
 
     def as_chain(self, context):
         table = self.table(len(context))
@@ -94,12 +93,23 @@ def test_a_node_has_the_bits_of_the_same_token_in_a_chain(heads, kv_heads, head_
         assert torch.equal(out, rig.as_chain(context))
 
 
+@pytest.mark.parametrize("window", [0, 3, 19])
+@pytest.mark.parametrize("visibility", [Visibility.ANCHORED, Visibility.BLOCK], ids=str)
+def test_a_heads_nodes_see_the_window_of_the_last_committed_row(visibility, window):
+    rig, tokens = Rig(4, 2, 8, window=window, visibility=visibility), list(range(36))
+    span = rig.table(36).extend(tokens[:30], enumerate(tokens[30:], -1), logit_rows=0)
+    query, keys, values = (each[tokens].double() for each in rig.vectors)
+    expected = [rig.reference(tokens[: row + 1]) for row in range(30)]
+    expected += [head_attention(query[29 + n], keys, values, 30, n, rig.layer) for n in range(1, 7)]
+    torch.testing.assert_close(rig.attend([span]), torch.stack(expected).float())
+
+
 def test_a_kept_path_is_moved_into_place_across_a_page_boundary():
     rig, prompt = Rig(4, 2, 8), list(range(14))
     table = rig.table(20)
     nodes = [(-1, 100), (-1, 101), (1, 102), (1, 103), (3, 104)]
     rig.attend([table.extend(prompt, nodes, logit_rows=0)])
-    rig.cache.move(table.keep([1, 3, 4]))
+    rig.cache.move([table.keep([1, 3, 4])])
     out = rig.attend([table.extend([200], logit_rows=0)])[0]
     assert torch.equal(out, rig.as_chain([*prompt, 101, 103, 104, 200]))
 
@@ -111,6 +121,7 @@ def test_a_kept_path_is_moved_into_place_across_a_page_boundary():
         ("page_tables", -64, "negative"),
         ("tails", 16, "within its page table"),
         ("positions", 1, "within its page table"),
+        ("depths", -1, "negative"),
         ("row_starts", 1, "must rise from 0"),
     ],
 )

@@ -17,9 +17,11 @@ from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 
 from draftwire.backends.base import Capacity
-from draftwire.backends.cuda.device import CudaModel
-from draftwire.cache.span import Span
-from draftwire.models.skeleton import blueprint_of
+from draftwire.backends.cuda.backend import CudaBackend
+from draftwire.models.causal import CausalModel
+from draftwire.models.operations import Loader
+from draftwire.settings import Dtype
+from draftwire.weights.formats import Format
 from tests.support.host_gpu import HostGpu
 
 # family, dtype, width, heads, KV heads, head size, MLP width
@@ -45,16 +47,11 @@ class Absent(HostGpu):
 
 
 class ShapesOnly:
-    def projection(self, plan, dtype):
-        weight = torch.cat([torch.empty(each.shape, device="meta") for each in plan.weights])
-        return (weight.T if plan.transposed else weight).to(dtype), None
+    def find(self, stored):
+        return stored.name
 
-    def norm(self, plan):
-        weight = torch.empty(plan.weight.shape, device="meta")
-        return weight, weight if plan.bias else None
-
-    def is_tied(self, _):
-        return True
+    def read(self, stored):
+        return torch.empty(stored.held_shape, device="meta")
 
 
 def compile_model(family, dtype, width, heads, kv_heads, head_dim, mlp):
@@ -67,9 +64,10 @@ def compile_model(family, dtype, width, heads, kv_heads, head_dim, mlp):
         intermediate_size=mlp,
         num_hidden_layers=1,
     )
-    model = CudaModel(Absent(""), blueprint_of(config), ShapesOnly(), dtype, 64)
-    model.allocate(Capacity(64, 64, 1024))
-    model.forward([Span((0,), (0,), 0, (), 1)])
+    model, backend = CausalModel(config), CudaBackend(Absent(""))
+    model.load(Loader(ShapesOnly(), backend, Dtype.AUTO, Format(dtype)))
+    capacity = Capacity(64, 1024, model.row_elements(), model.vocab_size, 1)
+    backend.executor(model.attention, dtype, 64, capacity).prepare(model.forward)
 
 
 def resources(kernel):

@@ -18,11 +18,9 @@ pytestmark = pytest.mark.host_only
 OPS = ["probabilities", "verify", "move_kv"]
 POINTERS = {torch.int32: {"int", "Settings", "Outcome"}, torch.float32: {"float"}}
 SMALLEST_SHARED_MEMORY = 99 * 1024  # for one block, on sm_86 and sm_89
-TRITON_KERNELS = ["_add_and_norm", "_rotate_and_store", "_attend_stretch", "_merge", "_activate"]
-MORE_KERNELS = {
-    "Gemma-2-9B": ["_add_and_norm", "_soft_cap"],  # the first norm has no output to norm
-    "Qwen3-30B-A3B": ["_route", "_group", "_multiply", "_multiply"],
-}
+TRITON_KERNELS = ["_rotate_and_store", "_attend_partition", "_merge", "_activate"]
+TRITON_KERNELS += ["_add_and_norm"] * 3  # a norm, a sum, and both
+MORE_KERNELS = {"Qwen3-30B-A3B": ["_group", "_multiply", "_multiply"]}
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])

@@ -23,7 +23,8 @@ MODELS = variants(window=len(PROMPT) + 1)
 
 def assert_logits_are_transformers(name, prompt=PROMPT, **options):
     runner = ModelRunner(ModelSettings(name, **SMALL | {"prefill_chunk": 8} | options))
-    runner.model.cache.fill_(torch.nan)
+    for cache in runner.executor.caches.values():
+        cache.fill_(torch.nan)
     table = PageTable(runner.pool)
     table.reserve(len(prompt) + len(TREE))
     nodes = zip(TREE.parents, TREE.tokens, strict=True)
@@ -64,8 +65,8 @@ def test_a_drafted_batch_gives_transformers_tokens_and_a_seeds_plain_ones(zoo):
     seeded = Request((7, 8), max_tokens=9, sampling=Sampling(seed=4, top_p=0.9))
     pair = Lockstep(zoo.target, encoded=False, prefill_chunk=8, **SMALL)
     [plain] = pair.run(seeded)
-    moves, move = [], pair.target.model.move
-    pair.target.model.move = lambda paths: moves.append(paths) or move(paths)
+    moves, move = [], pair.target.executor.move
+    pair.target.executor.move = lambda paths: moves.append(paths) or move(paths)
     pair.attach(model_drafter(zoo.draft, limits, prefill_chunk=8, **SMALL), max_nodes=limits.nodes)
     first, second = pair.run(greedy(prompt, 14), seeded)
     assert first.tokens == stock_greedy(zoo.target, prompt, 14)

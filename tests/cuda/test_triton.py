@@ -1,20 +1,24 @@
 """The Triton kernels against their references."""
 
 import random
+from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import pytest
 import torch
 
 from draftwire.backends import reference
+from draftwire.backends.base import Activation, NormWeights
 from draftwire.backends.cuda.attention import attend, tile_rows
-from draftwire.backends.cuda.batch import Packer
-from draftwire.backends.cuda.experts import Mixture, group, route
-from draftwire.backends.cuda.layers import Norm, activate, add_and_norm, rotate_and_store, soft_cap
+from draftwire.backends.cuda.experts import Experts, group
+from draftwire.backends.cuda.layers import activate, add_and_norm, rotate_and_store
+from draftwire.backends.cuda.packing import Packer
+from draftwire.cache.kv import Attention, KvShape, Visibility
 from draftwire.cache.pages import PagePool, PageTable
 from draftwire.cache.span import PAGE_SIZE
-from draftwire.models.blueprint import Activation
 from draftwire.sampling.tree import Tree
+from tests.support.attention import head_attention
 
 PAGES = 128
 
@@ -38,55 +42,58 @@ def test_the_norms_match_their_references(gpu, dtype, width):
     torch.manual_seed(0)
     residual, delta = torch.randn(3, width) + 1, torch.randn(3, width).to(dtype)
     weight, bias = torch.randn(2, width)
-    rms = Norm(weight.to(gpu.device), 0.1)
+    rms = NormWeights(weight.to(gpu.device), 0.1)
     on_gpu, centred = residual.to(gpu.device, copy=True), rms._replace(bias=bias.to(gpu.device))
-    normed, residual = add_and_norm(on_gpu, delta.to(gpu.device), None, rms), residual + delta
+    normed, residual = (
+        add_and_norm(on_gpu, delta.to(gpu.device), None, rms, dtype),
+        residual + delta,
+    )
     assert torch.equal(on_gpu.cpu(), residual)
     assert_close(normed, reference.rms_norm(residual, weight, 0.1), dtype)
 
-    normed = add_and_norm(on_gpu, delta.to(gpu.device), rms, centred)
+    normed = add_and_norm(on_gpu, delta.to(gpu.device), rms, centred, dtype)
     residual += reference.rms_norm(delta.float(), weight, 0.1)
     assert_close(on_gpu, residual, torch.float32)
     assert_close(normed, reference.layer_norm(residual, weight, bias, 0.1), dtype)
+
+    assert torch.equal(add_and_norm(on_gpu, None, None, centred, dtype), normed)
+    add_and_norm(on_gpu, delta.to(gpu.device), None, None, dtype)
+    assert_close(on_gpu, residual + delta, torch.float32)
 
 
 @pytest.mark.brief
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's exp, on its way to 1/inf
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str, indirect=True)
 @pytest.mark.parametrize("width", [54, 2200])
-def test_the_activations_and_the_cap_match_their_references(gpu, dtype, width):
+def test_the_activations_match_their_references(gpu, dtype, width):
     torch.manual_seed(0)
     x = 3 * torch.randn(2, width).to(dtype)
     on_gpu = x.to(gpu.device, copy=True)
     for activation, gated in product(Activation, [False, True]):
         expected = reference.activate(x.double(), activation, gated=gated)
         assert_close(activate(on_gpu, activation, gated=gated), expected, dtype)
-    soft_cap(on_gpu, 4)
-    assert_close(on_gpu, reference.soft_cap(x.double(), 4), dtype)
 
 
 @pytest.mark.parametrize(
-    ("dtype", "rows", "top_k", "renormalise"),
+    ("dtype", "rows", "top_k"),
     [
-        pytest.param(torch.float32, 1, 2, False, marks=pytest.mark.brief),
-        (torch.float32, 21, 4, False),
-        (torch.float16, 9, 2, True),
-        pytest.param(torch.bfloat16, 70, 3, True, marks=pytest.mark.brief),
+        pytest.param(torch.float32, 1, 2, marks=pytest.mark.brief),
+        (torch.float32, 21, 4),
+        (torch.float16, 9, 2),
+        pytest.param(torch.bfloat16, 70, 3, marks=pytest.mark.brief),
     ],
-    ids=["idle-experts", "several-blocks-of-pairs", "fp16-renormalised", "bf16"],
+    ids=["idle-experts", "several-blocks-of-pairs", "fp16", "bf16"],
     indirect=["dtype"],
 )
-def test_a_mixture_matches_its_reference(gpu, dtype, rows, top_k, renormalise):
+def test_experts_match_their_reference(gpu, dtype, rows, top_k):
     torch.manual_seed(0)
-    # Scores that every type holds exactly, so that rounding cannot choose another expert.
-    x, router = torch.randint(-1, 2, (rows, 70)), torch.randint(-2, 3, (5, 70)) / 8
+    x, chosen = torch.randint(-1, 2, (rows, 70)), torch.rand(rows, 5).topk(top_k).indices
     gate_up, down = torch.randn(5, 2 * 37, 70) / 9, torch.randn(5, 70, 37) / 9
-    x, *weights = (each.to(gpu.device, dtype) for each in (x, router, gate_up, down))
-    out = Mixture(*weights, Activation.SILU, top_k, renormalise)(x)
-    x, router, gate_up, down = (each.cpu().double() for each in (x, *weights))
-    outputs = [reference.mlp(x, *pair, Activation.SILU) for pair in zip(gate_up, down, strict=True)]
-    expected = reference.mixture(x @ router.T, outputs, top_k, renormalise=renormalise)
-    assert_close(out, expected, dtype)
+    x, *weights = (each.to(gpu.device, dtype) for each in (x, gate_up, down))
+    gated = partial(activate, activation=Activation.SILU, gated=True)
+    out = Experts(*weights)(x, chosen.to(gpu.device), gated)
+    x, *weights = (each.cpu().double() for each in (x, *weights))
+    assert_close(out, reference.experts(x, chosen, *weights, Activation.SILU), dtype)
 
 
 def test_grouping_is_a_stable_sort_over_several_blocks(gpu):
@@ -95,13 +102,6 @@ def test_grouping_is_a_stable_sort_over_several_blocks(gpu):
     assert groups.pairs.tolist() == chosen.argsort(stable=True).tolist()
     ends = counts.cumsum(0)
     assert groups.bounds.T.tolist() == [(ends - counts).tolist(), ends.tolist()]
-
-
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on the NaN
-def test_a_row_of_nan_is_routed_to_real_experts_with_shares_of_nan(gpu):
-    chosen, shares = route(torch.full((1, 3), torch.nan, device=gpu.device), 2, renormalise=True)
-    assert chosen.tolist() == [0, 1]
-    assert shares.isnan().all()
 
 
 class Rig:
@@ -113,6 +113,7 @@ class Rig:
         torch.manual_seed(0)
         self.gpu, self.sizes = gpu, [heads, kv_heads, kv_heads]
         self.options = {"scale": dim**-0.5, "window": window, "cap": cap}
+        self.layer = Attention(heads, KvShape(kv_heads, dim), **self.options)
         self.vectors = torch.randn(1000, sum(self.sizes), dim).to(dtype)
         angles = 6 * torch.rand(1000, dim // 2).repeat(1, 2)
         self.rotary, self.norms = (angles.cos(), angles.sin()), torch.rand(2 * normed, dim) + 0.5
@@ -140,15 +141,19 @@ class Rig:
         )
         return table
 
-    def check(self, spans, contexts):
-        """A context of None marks a row that must not be finite."""
+    def attend(self, spans):
         device, [packed] = self.gpu.device, self.packer.passes(spans)
         buffer = torch.from_numpy(packed.words).to(device)
         batch = self.packer.view(buffer, packed.bucket)
         qkv = self.vectors.to(device)[batch.rows.tokens]
-        norms = tuple(Norm(each.to(device), 0.1) for each in self.norms) or None
-        rotate_and_store(qkv, batch.rows, self.cache, [x.to(device) for x in self.rotary], norms)
-        out = attend(qkv, batch, self.cache, **self.options)
+        norms = tuple(NormWeights(each.to(device), 0.1) for each in self.norms) or None
+        angles = [each.to(device)[batch.rows.positions] for each in self.rotary]
+        rotate_and_store(qkv, batch.rows, self.cache, angles, norms)
+        return attend(qkv, batch, self.cache, self.layer), batch
+
+    def check(self, spans, contexts):
+        """A context of None marks a row that must not be finite."""
+        out, batch = self.attend(spans)
         for row, context in zip(out, contexts, strict=False):
             if context is None:
                 assert not row.isfinite().any()
@@ -198,6 +203,18 @@ def test_one_long_context_is_split_and_merged(gpu, window):
     rig = Rig(gpu, torch.float32, 2, 1, 8, window=window)
     batch = rig.check(*sequences(rig, (700, 1, 2)))
     assert batch.rows.splits.tolist() == [11, 11, 11, 0]
+
+
+@pytest.mark.parametrize("window", [0, 3])
+@pytest.mark.parametrize("visibility", [Visibility.ANCHORED, Visibility.BLOCK], ids=str)
+def test_a_heads_nodes_see_the_window_of_the_last_committed_row(gpu, visibility, window):
+    rig, tokens = Rig(gpu, torch.float32, 4, 1, 8, window=window), list(range(36))
+    rig.layer = replace(rig.layer, visibility=visibility)
+    table = rig.table_holding(tokens[:30], 6)
+    out, _ = rig.attend([table.extend((), enumerate(tokens[30:], -1), logit_rows=0)])  # two tiles
+    query, keys, values = rig.prepared(tokens)
+    expected = [head_attention(query[29 + n], keys, values, 30, n, rig.layer) for n in range(1, 7)]
+    assert_close(out[:6], torch.stack(expected).flatten(1), torch.float32)
 
 
 def test_nodes_see_ancestors_from_an_earlier_pass(gpu):

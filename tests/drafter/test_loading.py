@@ -1,5 +1,6 @@
 """Which method a checkpoint gets, and which checkpoints are refused."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,13 +9,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from drafter_svc.methods.heads import tensors
+from drafter_svc.methods import neural
 from drafter_svc.settings import Method
 from draftwire.errors import StartupError
+from draftwire.weights.loader import Weights
 from draftwire.weights.repository import Repository
 from tests.support import drafts
 from tests.support.drafts import drafter_for
-from tests.support.models import edit_config, edit_weights
+from tests.support.lockstep import Lockstep, greedy
+from tests.support.models import edit_config, edit_weights, stock
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
 
@@ -70,7 +73,7 @@ DAMAGE = {
     "lacks the tensor d2t": (drafts.eagle3, edit_weights({"d2t": None})),
     "d2t does not give": (drafts.eagle3, edit_weights({"d2t": drafts.DRAFT_IDS})),
     "agree with its t2d": (drafts.eagle3, edit_weights({"t2d": torch.ones(259, dtype=torch.bool)})),
-    "norm.weight is stored as torch.int8": (
+    "norm.weight is stored as I8": (
         drafts.eagle3,
         edit_weights({"norm.weight": torch.ones(54, dtype=torch.int8)}),
     ),
@@ -84,7 +87,6 @@ DAMAGE = {
     ),
     r"states after \[1, 2, 9\] layers": (drafts.eagle3, edit_config(**{TAPS: [1, 2, 9]})),
     "layers are of type gemma2": (drafts.eagle3, layers(model_type="gemma2")),
-    "activation is gelu": (drafts.eagle3, layers(hidden_act="gelu")),
     "speculators_model_type is dspark": (
         drafts.dflash,
         edit_config(speculators_model_type="dspark"),
@@ -133,7 +135,57 @@ def test_what_trainers_write_whatever_the_target_is_not_held_against_a_head(zoo,
     )
     assert drafter_for(qwen, folder).max_context == 2048
     layers(num_hidden_layers=2)(Path(folder := drafts.dflash(target)))
-    assert len(drafter_for(target, folder).layers) == 2
+    assert len(drafter_for(target, folder).network.attention) == 2
+
+
+def first_logits(target, folder, monkeypatch):
+    rows, real = [], neural.candidates_from
+    pair = Lockstep(target)
+    pair.attach(drafter_for(target, folder))
+    with monkeypatch.context() as patch:
+        patch.setattr(neural, "candidates_from", lambda *a: rows.append(a[1]) or real(*a))
+        pair.run(greedy(range(40, 60), 8))
+    return torch.cat(rows)
+
+
+NO_OUTPUT_BIAS = {"layers.0.self_attn.o_proj.bias": torch.zeros(54)}
+MISLEADING = {
+    "qwen3-with-no-head-norms": ({}, layers(model_type="qwen3")),
+    "the-targets-depth": ({}, layers(num_hidden_layers=8, layer_types=["full_attention"] * 8)),
+    "qwen2-with-its-three-biases": (
+        {"attention_bias": True},
+        lambda folder: (
+            layers(model_type="qwen2")(folder),
+            edit_weights(dict.fromkeys(NO_OUTPUT_BIAS))(folder),
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", MISLEADING)
+def test_an_eagle3_heads_tensors_decide_over_its_config(target, monkeypatch, case):
+    options, mislead = MISLEADING[case]
+    honest, misleading = (drafts.eagle3(target, layers=options) for _ in range(2))
+    if options:
+        edit_weights(NO_OUTPUT_BIAS)(Path(honest))
+    mislead(Path(misleading))
+    assert torch.equal(*(first_logits(target, each, monkeypatch) for each in (honest, misleading)))
+
+
+@pytest.mark.parametrize("reduced", [False, True])
+def test_an_eagle3_head_with_no_lm_head_borrows_the_targets(target, monkeypatch, reduced):
+    table = stock(target).lm_head.weight.detach()
+    own, borrowing = (drafts.eagle3(target, reduced=reduced) for _ in range(2))
+    edit_weights({"lm_head.weight": table[drafts.DRAFT_IDS] if reduced else table})(Path(own))
+    edit_weights({"lm_head.weight": None})(Path(borrowing))
+    assert torch.equal(*(first_logits(target, each, monkeypatch) for each in (own, borrowing)))
+
+
+def test_a_flat_eagle3_head_that_copies_its_targets_config_is_recognised(target):
+    folder = drafts.eagle3(target, flat=True, reduced=False)
+    config = drafts.LAYERS | {"model_type": "llama", "num_hidden_layers": 8}
+    (Path(folder) / "config.json").write_text(json.dumps(config))
+    assert len(drafter_for(target, folder).network.attention) == 1
 
 
 def test_no_code_of_a_checkpoint_is_run(target, tmp_path):
@@ -154,9 +206,9 @@ def test_no_code_of_a_checkpoint_is_run(target, tmp_path):
 
 def test_only_the_targets_tensors_that_a_head_needs_are_fetched_and_read(zoo, monkeypatch):
     target, ways = drafts.family(zoo)
-    fetch, take, fetched, taken = Repository._fetch, tensors.Tensors.take, set(), set()
+    fetch, take, fetched, taken = Repository._fetch, Weights.read, set(), set()
     monkeypatch.setattr(Repository, "_fetch", lambda s, f, *a: fetched.add(f) or fetch(s, f, *a))
-    monkeypatch.setattr(tensors.Tensors, "take", lambda s, n, *a: taken.add(n) or take(s, n, *a))
+    monkeypatch.setattr(Weights, "read", lambda s, each: taken.add(each.name) or take(s, each))
     drafter_for(target, **ways["eagle3"])
     assert {name for name in fetched if name.startswith("model-")} == {"model-1.safetensors"}
     assert {name for name in taken if name.startswith("model.")} == {"model.embed_tokens.weight"}

@@ -77,7 +77,7 @@ async def test_a_client_that_stops_reading_is_parked_and_loses_nothing(zoo, monk
         other = await client.generate(greedy(PROMPT, 40))
         assert other.token_ids == stock_greedy(zoo.target, PROMPT, 40)
         assert scheduler.parked
-        assert inboxes[0]._news.qsize() < 400
+        assert inboxes[0]._events.qsize() < 400
         chunks += [chunk async for chunk in stream]
         plain = await client.generate_all(replace(request, plain=True, logprobs=None))
     answers = Completion.join_all(chunks)
@@ -144,7 +144,7 @@ class Panic(BaseException):
 
 
 @pytest.mark.parametrize("error", [ValueError, Panic])
-@pytest.mark.parametrize("where", ["shaper.edits", "text.push"])
+@pytest.mark.parametrize("where", ["processor.for_row", "text.push"])
 def test_an_exception_in_one_request_fails_that_request_alone(zoo, where, error):
     def fail(*_):
         raise error("swordfish")

@@ -37,7 +37,7 @@ def main(device, *names):
         from tests.support import host_gpu as host
 
         host.install()
-        from draftwire.backends.cuda import device as cuda
+        from draftwire.backends.cuda import executor as cuda
 
         cuda.ROWS_PER_SEQUENCE = 4  # so that there are few graphs to record
         capture = host.HostGpu.capture  # a GPU's also runs the work once, with its collectives

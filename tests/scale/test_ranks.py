@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import math
 import signal
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -15,13 +14,15 @@ import torch
 from transformers import AutoConfig
 
 from draftwire import AsyncClient, Client, Request, RequestError, Sampling
+from draftwire.cache.kv import KvShape
 from draftwire.distributed.rank import Rank
-from draftwire.distributed.sharding import parameters_of, shard
 from draftwire.errors import StartupError
-from draftwire.models.blueprint import KvShape
+from draftwire.models.causal import CausalModel
+from draftwire.models.operations import Linear
 from draftwire.models.runner import ModelRunner
-from draftwire.models.skeleton import blueprint_of
+from draftwire.models.sharding import Shard
 from draftwire.settings import Dtype, ModelSettings
+from draftwire.weights.formats import Format
 from tests.scale.rank_logits import logits_and_features
 from tests.support import drafts
 from tests.support.compose import free_ports, wait_until
@@ -75,33 +76,32 @@ def has_ended(process):
 
 @pytest.mark.parametrize("count", [2, 4, 8, 16])
 def test_llama_70b_splits_into_equal_shards_that_cover_it(count):
-    whole = blueprint_of(AutoConfig.for_model("llama", **LLAMA_70B))  # from the meta device
-    assert whole.parameters == 70_553_706_496
-    shards, kv_heads = [shard(whole, index, count) for index in range(count)], max(1, 8 // count)
-    for each in shards:
-        layer = each.layers[-1]
-        assert (each.heads, each.kv) == (64 // count, KvShape(80, kv_heads, 128))
-        assert [e.held_shape for e in parameters_of((layer.attention, layer.mlp, each.head))] == [
+    config, bf16 = AutoConfig.for_model("llama", **LLAMA_70B), Format(torch.bfloat16)
+    whole = CausalModel(config).held_bytes(bf16)  # it has no weights
+    assert whole == 2 * (70_553_706_496 - 161 * 8192)  # less the norms, which all ranks hold
+    shards = [CausalModel(config, Shard(index, count)) for index in range(count)]
+    matrices = [[e.stored for e in each.operations if isinstance(e, Linear)] for each in shards]
+    kv_heads = max(1, 8 // count)
+    for each, own in zip(shards, matrices, strict=True):
+        assert {(e.heads, e.kv) for e in each.attention} == {(64 // count, KvShape(kv_heads, 128))}
+        assert [e.held_shape for e in own if "layers.79." in e.name or "lm_head" in e.name] == [
+            (128256 // count, 8192),
             (8192 // count, 8192),
             *[(128 * kv_heads, 8192)] * 2,
             (8192, 8192 // count),
             *[(28672 // count, 8192)] * 2,
             (8192, 28672 // count),
-            (128256 // count, 8192),
         ]
-        assert 1 <= each.parameters * count / whole.parameters < (1.001 if count <= 8 else 1.02)
-    for parts in zip(*map(parameters_of, shards), strict=True):
-        if cut := parts[0].cut:
-            spans = sorted({(e.start, e.stop) for part in parts for e in part.cut.ranges})
-            starts, stops = zip(*spans, strict=True)
-            assert (*starts, parts[0].shape[cut.axis]) == (0, *stops)
-        else:
-            assert math.prod(parts[0].shape) == 8192  # only norms are held by all
+        assert 1 <= each.held_bytes(bf16) * count / whole < (1.001 if count <= 8 else 1.02)
+    for parts in zip(*matrices, strict=True):
+        spans = sorted({(e.start, e.stop) for part in parts for e in part.cut.ranges})
+        starts, stops = zip(*spans, strict=True)
+        assert (*starts, parts[0].shape[parts[0].cut.axis]) == (0, *stops)
 
 
 def test_a_count_that_cannot_split_the_heads_is_refused_with_those_that_can():
     with pytest.raises(StartupError, match=r"6 heads with 2 KV heads; these can: 1, 2, 6$"):
-        shard(blueprint_of(config_of("llama")), 0, 3)
+        CausalModel(config_of("llama"), Shard(0, 3))
 
 
 @pytest.mark.parametrize(

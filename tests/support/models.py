@@ -112,6 +112,18 @@ def variants(window):
             "attention_bias": True,
             "use_qk_norm": True,
         },
+        "smollm3-one-layer-without-rope": {
+            "family": "smollm3",
+            "no_rope_layers": [1, 0],
+            "pad_token_id": None,
+            "tie_word_embeddings": False,
+        },
+        "granite-unfused-with-multipliers": {
+            "family": "granite",
+            "residual_multiplier": 0.6,
+            "attention_multiplier": 0.2,
+            "logits_scaling": 2.0,
+        },
         "gpt2-tied-scaled-by-layer": {
             "family": "gpt2",
             "tie_word_embeddings": True,

@@ -21,7 +21,7 @@ from tests.support.models import END, stock_logits
 from tests.support.services import running_drafter, running_verifier
 from tests.support.statistics import follows
 from verifier_svc.settings import Overlap
-from verifier_svc.speculation import connection as connection
+from verifier_svc.speculation import connection
 
 PROMPT, LENGTH, VOCAB, SAMPLES = (0, 3, 1), 5, 4, 3000
 LIMITS = fixed(3, 2, min_score=0.05)
@@ -60,7 +60,8 @@ def fits(answers, exact):
 @pytest.fixture
 def sample(models, monkeypatch):
     # Every sequence drafts from its first step, so that timing cannot move a draw.
-    monkeypatch.setattr(connection, "Seat", partial(connection.DraftState, ready=True))
+    ready = partial(connection.DraftState, stage=connection.Stage.READY)
+    monkeypatch.setattr(connection, "DraftState", ready)
 
     async def run(samplings, *, right_rule=True, with_lookup=False, planned=False, **options):
         limits, overlap = (PLANNED, Overlap.ON) if planned else (LIMITS, Overlap.OFF)
@@ -87,7 +88,7 @@ async def test_rejection_sampling_gives_the_targets_distribution(models, sample,
     assert fits(await sample([sampling] * SAMPLES), joint(models[0], sampling))
 
 
-async def test_it_does_so_with_the_planner_and_batches_that_take_turns(models, sample, monkeypatch):
+async def test_it_does_so_with_the_planner_and_batches_that_alternate(models, sample, monkeypatch):
     simulate_a_large_target(monkeypatch)
     assert fits(await sample([Sampling()] * SAMPLES, planned=True), joint(models[0], Sampling()))
 

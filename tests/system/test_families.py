@@ -16,6 +16,8 @@ FAMILIES = {
     "gemma3_text": {"sliding_window": 11},
     "glm4_moe": {},
     "gpt2": {},
+    "smollm3": {"pad_token_id": None, "tie_word_embeddings": False, "no_rope_layers": [1, 0]},
+    "olmo2": {"pad_token_id": None},
     "qwen3_moe": {"norm_topk_prob": True},
     "mixtral": {"sliding_window": 11},
 }

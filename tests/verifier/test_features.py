@@ -114,7 +114,7 @@ def test_no_features_are_kept_for_a_drafter_that_wants_none(zoo, script):
     pair = Lockstep(zoo.target)
     pair.attach(ScriptedDrafter(script))
     pair.run(greedy(PROMPT, 9))
-    assert not pair.target.model.taps
+    assert not pair.target.model.aux_layers
 
 
 @pytest.mark.parametrize("method", ["eagle3", "mtp", "dflash"])

@@ -1,26 +1,26 @@
 """A drafter whose KV rows are made from the target's features, one for each position."""
 
 from abc import abstractmethod
-from collections.abc import Sequence as Many
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from drafter_svc.methods.heads.attention import Rows
-from drafter_svc.methods.heads.layers import Layer, Parts
-from drafter_svc.methods.heads.tensors import Target
+from drafter_svc.methods.heads.network import HeadNetwork
+from drafter_svc.methods.heads.target import Target
 from drafter_svc.methods.neural import NeuralDrafter, by_sequence
 from drafter_svc.settings import DrafterSettings
 from drafter_svc.tree.sequence import Parent, Sequence
-from draftwire.cache.pages import PagePool, PageTable
+from draftwire.backends.base import Batch, Forward, Hidden
+from draftwire.backends.selection import open_backend
+from draftwire.cache.pages import PageTable
 from draftwire.cache.prefill import share_chunk
-from draftwire.cache.span import PAGE_SIZE, Span
-from draftwire.models.blueprint import KvShape
-from draftwire.models.memory import plan_memory
+from draftwire.cache.span import Span
+from draftwire.models.runner import Runner
 from draftwire.protocol.speculation import FeatureNeeds
 from draftwire.sampling.processors import Path
 from draftwire.sampling.tree import ROOT, Tree
+from draftwire.weights.loader import Weights
 
 
 @dataclass
@@ -41,37 +41,22 @@ class HeadDrafter(NeuralDrafter):
         self,
         settings: DrafterSettings,
         target: Target,
-        parts: Parts,
-        *,
-        layers: list[Layer],
-        taps: tuple[int, ...],
-        embedding: Tensor,
+        network: HeadNetwork,
+        weights: Weights,
+        features: FeatureNeeds,
     ) -> None:
-        """Is called once the head's tensors have been taken."""
-        parts.tensors.require_all_read()
-        super().__init__(parts.device, target.checkpoint, settings.limits)
-        self.features, self.layers, self.limits = target.needs(taps), layers, settings.limits
-        self.device = device = parts.device
-        self.hardware, self._rotary = device.hardware, parts.rotary
-        self.prefill_chunk = settings.model.prefill_chunk or device.prefill_chunk
-        self._embedding, self._tracks = embedding, dict[Sequence, Track]()
-        _, dtype = device.dtypes(settings.model.dtype, embedding.dtype)
-        pages, self.max_context = plan_memory(
-            settings.model,
-            model_context=target.context,  # a head's own is often just the length it trained on
-            needed=0,
-            page_bytes=KvShape(len(layers), *layers[0].kv_shape).page_bytes(dtype),
-            available=device.free_memory(),
-            default_limit=device.draft_kv_bytes,
+        backend = open_backend(settings.model)
+        super().__init__(backend, target.checkpoint, settings.limits)
+        self._runner = runner = Runner(
+            network, lambda: weights, settings.model, backend, draft=True
         )
-        self.pool = PagePool(pages, caching=settings.model.prefix_cache)
-        for layer in layers:
-            shape = (2, pages * PAGE_SIZE, *layer.kv_shape)
-            layer.cache = torch.empty(shape, dtype=dtype, device=device.where)
+        self.network, self.features, self._tracks = network, features, dict[Sequence, Track]()
+        self.pool, self.max_context = runner.pool, runner.max_context
+        self.prefill_chunk = runner.prefill_chunk
 
     @abstractmethod
-    def extend(self, features: Tensor, rows: Rows) -> Tensor:
-        """Makes the KV of committed rows from their features. Returns a state for each."""
+    def extend(self, batch: Batch) -> Hidden:
+        """Makes the KV of committed rows, whose inputs are their features."""
 
     @abstractmethod
     def tentative_slots(self, sequence: Sequence) -> int: ...
@@ -128,12 +113,9 @@ class HeadDrafter(NeuralDrafter):
     def table(self, sequence: Sequence) -> PageTable:
         return self._tracks[sequence].table
 
-    def rows(self, spans: Many[Span]) -> Rows:
-        return Rows(spans, self._rotary, self.device.where)
-
-    def embed(self, rows: Rows) -> Tensor:
-        """The table stays in its file's mapping, on the host."""
-        return self._embedding[rows.tokens].to(self.device.where, torch.float32)
+    def run(self, forward: Forward, spans: list[Span], inputs: Tensor | None = None) -> Tensor:
+        """The states of the spans' logit_rows."""
+        return self._runner.executor.run(forward, spans, inputs).states
 
     def _restart(self, sequence: Sequence, start: int) -> Track:
         # The rows also depend on the tokens before their own, so those are part of the salt.
@@ -171,20 +153,20 @@ class HeadDrafter(NeuralDrafter):
             data += track.backlog[:size]
             del track.backlog[:size]
         features = torch.frombuffer(data, dtype=torch.bfloat16).view(sum(counts.values()), -1)
-        states = self.extend(features.to(self.device.where).float(), self.rows(spans))
-        parts = states.split_with_sizes([*counts.values()])
-        return {sequence: part[-1] for sequence, part in zip(counts, parts, strict=True)}
+        states = self.run(self.extend, spans, features.to(self._runner.backend.device).float())
+        return dict(zip(counts, states, strict=True))
 
 
 class RecurrentDrafter(HeadDrafter):
-    """Grows a tree by feeding each node's token, and its parent's state, back through the head."""
+    """Expands a node by feeding its token, and its parent's state, back through the head."""
 
     @abstractmethod
-    def advance(self, states: Tensor, rows: Rows) -> Tensor:
-        """From each row's parent's state to its own."""
+    def advance(self, batch: Batch) -> Hidden:
+        """From each row's input, which is its parent's state, to its own state."""
 
     @abstractmethod
-    def project(self, states: Tensor) -> Tensor: ...
+    def project(self, states: Tensor) -> Tensor:
+        """Gives their logits."""
 
     def tentative_slots(self, sequence: Sequence) -> int:
         return self.limits.most_expanded(sequence.most_nodes)
@@ -195,9 +177,9 @@ class RecurrentDrafter(HeadDrafter):
 
     def logits(self, parents: list[Parent]) -> Tensor:
         if parents[0] not in self._states:
-            rows = self.rows([self._span(*each) for each in by_sequence(parents)])
+            spans = [self._span(*each) for each in by_sequence(parents)]
             above = torch.stack([self._states[each, path[:-1]] for each, path in parents])
-            self._states.update(zip(parents, self.advance(above, rows), strict=True))
+            self._states.update(zip(parents, self.run(self.advance, spans, above), strict=True))
         return self.project(torch.stack([self._states[each] for each in parents]))
 
     def _span(self, sequence: Sequence, paths: list[Path]) -> Span:

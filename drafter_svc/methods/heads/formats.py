@@ -1,35 +1,58 @@
-"""What the configurations of heads have in common, in every layout."""
+"""What the checkpoints of heads have in common, in every layout."""
 
 import logging
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AutoConfig
 
-from drafter_svc.methods.heads.tensors import Target, Tensors
+from drafter_svc.methods.heads.target import Target
+from draftwire.models.attention import IMPLEMENTATION
+from draftwire.weights.loader import Progress, Stored, Weights
+from draftwire.weights.naming import Naming
+from draftwire.weights.repository import Repository
 
 log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 
 
-def layer_config(config: Json, target: Target) -> Any:
+class HeadNaming(Naming):
+    """Gives the names of the speculators layout."""
+
+    def names(self, stored: str) -> tuple[str, ...]:
+        name = stored.removeprefix("model.").replace("midlayer.", "layers.0.")
+        return () if name.startswith("verifier_") or "rotary_emb." in name else (name,)
+
+
+def head_weights(repository: Repository, progress: Progress) -> Weights:
+    return Weights(progress).add(repository, HeadNaming(), pickles=True)
+
+
+def layer_config(config: Json, weights: Weights, target: Target) -> Any:
     """The transformers configuration of the head's layers. Refuses one made for another target."""
     fields = dict(config.get("transformer_layer_config") or config)
     family = fields.pop("model_type", "qwen3")
-    if family not in ("llama", "qwen3"):
-        raise ValueError(f"its layers are of type {family}, not llama or qwen3")
-    layers = AutoConfig.for_model(family, **fields)
-    # transformers drops the window of a qwen3 model that does not also set use_sliding_window.
+    if family not in ("llama", "qwen2", "qwen3"):
+        raise ValueError(f"its layers are of type {family}, not llama, qwen2 or qwen3")
+    # Trainers may copy the target's depth, so the tensors decide.
+    depth = next(n for n in count(1) if f"layers.{n}.input_layernorm.weight" not in weights)
+    fields |= {"num_hidden_layers": depth, "attention_bias": False, "mlp_bias": False}
+    kinds = fields.pop("layer_types", None)
+    layers = AutoConfig.for_model(family, **fields, attn_implementation=IMPLEMENTATION)
+    # transformers drops the window of a qwen model that does not also set use_sliding_window.
     layers.sliding_window = fields.get("sliding_window")
+    if kinds:
+        layers.layer_types = kinds[:depth]
 
     width = config.get("target_hidden_size") or layers.hidden_size
     target.require("hidden size", width, target.width)
     target.require("vocabulary size", layers.vocab_size, target.vocab_size)
     target.require("layer count", config.get("num_target_layers") or target.layers, target.layers)
     made_for = (config.get("speculators_config") or {}).get("verifier") or {}
-    ours = target.checkpoint.config.architectures
+    ours = target.checkpoint.config.get_text_config().architectures
     # Older trainers wrote Llama's name whatever the target was.
     if ours and made_for.get("architectures") not in (None, [], ["LlamaForCausalLM"]):
         target.require("architecture", made_for["architectures"][0], ours[0])
@@ -39,23 +62,14 @@ def layer_config(config: Json, target: Target) -> Any:
     return layers
 
 
-def checked_taps(taps: list[int] | tuple[int, ...], target: Target) -> tuple[int, ...]:
-    if not all(0 <= tap <= target.layers for tap in taps):
-        raise ValueError(
-            f"it needs the states after {list(taps)} layers,"
-            f" and {target.checkpoint.name} has {target.layers}"
-        )
-    return tuple(taps)
-
-
-def draft_vocabulary(tensors: Tensors, size: int, target: Target) -> Tensor | None:
+def draft_vocabulary(weights: Weights, size: int, target: Target) -> Tensor | None:
     """The target's id for each of the head's outputs, or None if they are the same."""
-    if size == target.vocab_size and "d2t" not in tensors:
+    if "d2t" not in weights and (size == target.vocab_size or "lm_head.weight" not in weights):
         return None
-    ids = torch.arange(size) + tensors.take("d2t", size).long()
+    ids = torch.arange(size) + weights.read(Stored("d2t", (size,), is_float=False)).long()
     is_valid = bool((ids.diff() > 0).all() and ids[0] >= 0 and ids[-1] < target.vocab_size)
-    if "t2d" in tensors:
-        kept = tensors.take("t2d", target.vocab_size).nonzero()[:, 0]
+    if "t2d" in weights:
+        kept = weights.read(Stored("t2d", (target.vocab_size,), is_float=False)).nonzero()[:, 0]
         is_valid = is_valid and (size == target.vocab_size or torch.equal(kept, ids))
     if not is_valid:
         raise ValueError("its d2t does not give rising token ids that agree with its t2d")

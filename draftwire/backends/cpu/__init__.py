@@ -1,1 +1,1 @@
-"""The CPU path: a blueprint run by our C++ kernels."""
+"""The CPU backend: our C++ kernels, which compute in fp32."""

@@ -1,5 +1,6 @@
-"""Makes the kernels' parts from tensors. All take and give fp32 [rows, width]."""
+"""The C++ kernels behind tensors. All take and give fp32, and no row's bits depend on another."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from draftwire.backends.base import Activation, Kernel, NormWeights
 from draftwire.backends.cpu import native
-from draftwire.models.blueprint import Activation
-
-Indices = NDArray[np.integer[Any]]
+from draftwire.weights.formats import Encoded, Format
 
 
 def as_rows(x: Tensor) -> NDArray[np.float32]:
@@ -19,54 +19,64 @@ def as_rows(x: Tensor) -> NDArray[np.float32]:
 
 
 class Linear:
-    """Holds its own packed copy of a bf16 or fp32 weight [outputs, inputs]."""
+    """Holds its own packed copy of a weight."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None, *, int8: bool = False) -> None:
-        self.outputs, self.inputs = weight.shape
-        weight, scales = rounded_to_int8(weight) if int8 else (weight, None)
-        stored = weight.view(torch.uint16) if weight.dtype == torch.bfloat16 else weight
+    def __init__(self, weight: Encoded, bias: Tensor | None = None) -> None:
+        values, (self.outputs, self.inputs) = weight.values, weight.values.shape
+        stored = values.view(torch.uint16) if values.dtype == torch.bfloat16 else values
         self.packed = native.kernels.Linear(
-            stored.contiguous().numpy(), _floats(bias), _floats(scales)
+            stored.contiguous().numpy(), _floats(bias), _floats(weight.scales)
         )
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = x.new_empty((len(x), self.outputs))
-        self.packed.apply(as_rows(x), as_rows(out))
-        return out
+        out = np.empty((x.shape[0], self.outputs), np.float32)
+        self.packed.apply(as_rows(x), out)
+        return torch.from_numpy(out)
 
-    def rows(self, indices: Indices) -> Tensor:
-        """Uses the weight as an embedding, so that a tied table is held once."""
-        out = torch.empty((len(indices), self.inputs), dtype=torch.float32)
-        self.packed.read_rows(indices.astype(np.int64), as_rows(out))
-        return out
-
-
-def rounded_to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Whole numbers, and one scale for each output. It works in pieces, to need little memory."""
-    scales = torch.maximum(weight.amax(1), -weight.amin(1)).float().clamp(min=1e-30) / 127
-    pieces = zip(torch.split(weight, 1024), torch.split(scales[:, None], 1024), strict=True)
-    return torch.cat([(rows / own).round().to(torch.int8) for rows, own in pieces]), scales
+    def rows(self, indices: Tensor) -> Tensor:
+        out = np.empty((indices.shape[0], self.inputs), np.float32)
+        self.packed.read_rows(indices.long().numpy(), out)
+        return torch.from_numpy(out)
 
 
-def norm(weight: Tensor, bias: Tensor | None, epsilon: float) -> Any:
-    """An RMS norm or, with a bias, a layer norm."""
-    return native.kernels.Norm(_floats(weight), _floats(bias), epsilon)
+class Experts:
+    """An expert takes all its rows in one product, so its weights are read once or not at all."""
+
+    def __init__(self, up: Tensor, down: Tensor, held: Format) -> None:
+        self._up, self._down = ([Linear(held.encode(e)) for e in stack] for stack in (up, down))
+
+    def __call__(self, x: Tensor, chosen: Tensor, activate: Kernel) -> Tensor:
+        order = np.argsort(pairs := chosen.numpy().reshape(-1))
+        experts, starts = np.unique(pairs[order], return_index=True)
+        runs = dict(zip(experts, map(slice, starts, [*starts[1:], None]), strict=True))
+
+        def product(weights: list[Linear], rows: NDArray[np.float32]) -> NDArray[np.float32]:
+            out = np.empty((len(rows), weights[0].outputs), np.float32)
+            for expert, run in runs.items():
+                weights[expert].packed.apply(rows[run], out[run])
+            return out
+
+        inner = product(self._up, as_rows(x)[order // chosen.shape[1]])
+        outputs = product(self._down, as_rows(activate(torch.from_numpy(inner))))
+        return torch.from_numpy(outputs[np.argsort(order)])
 
 
-def mlp(up: Linear, down: Linear, activation: Activation) -> Any:
-    return native.kernels.Mlp(up.packed, down.packed, native.kernels.Activation[activation.name])
+def packed_norm(norm: NormWeights | None) -> Any:
+    return norm and native.kernels.Norm(_floats(norm.weight), _floats(norm.bias), norm.epsilon)
 
 
-def apply(part: Any, x: Tensor) -> Tensor:
-    """Runs a norm, an MLP or a mixture on its own."""
-    out = x.new_empty(x.shape)
-    part.apply(as_rows(x), as_rows(out))
-    return out
+def norm(weights: NormWeights) -> Kernel:
+    return partial(_apply, packed_norm(weights).apply)
 
 
-def soft_cap(x: Tensor, cap: float) -> None:
-    """Works in place."""
-    native.kernels.soft_cap(x.numpy(), cap)
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    return _apply(partial(native.kernels.activate, native.kernels.Activation[activation.name]), x)
+
+
+def _apply(kernel: Any, x: Tensor) -> Tensor:
+    out = np.empty(x.shape, np.float32)
+    kernel(as_rows(x), out)
+    return torch.from_numpy(out)
 
 
 def _floats(tensor: Tensor | None) -> NDArray[np.float32] | None:

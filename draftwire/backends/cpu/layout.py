@@ -26,6 +26,7 @@ class Layout:
     page_tables: NDArray[np.int32]  # [sequences, most pages]
     positions: NDArray[np.int32]  # [rows]
     tails: NDArray[np.int32]  # [rows, deepest branch]
+    depths: NDArray[np.int32]  # [rows]: 0 for a committed token
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> "Layout":
@@ -40,12 +41,12 @@ class Layout:
 
         width = max(map(len, branches.values()), default=1)
         tails = np.subtract.outer(positions, range(width)).astype(np.int32)
+        depths = np.zeros(len(positions), np.int32)
         for row, branch in branches.items():
-            tails[row, : len(branch)] = branch
-        return cls(
-            np.array(row_starts, np.int32), page_tables, np.array(positions, np.int32), tails
-        )
+            tails[row, : len(branch)], depths[row] = branch, len(branch)
+        starts = np.array(row_starts, np.int32)
+        return cls(starts, page_tables, np.array(positions, np.int32), tails, depths)
 
     def packed(self) -> Any:
         """The kernels' own copy, which they check once for all layers."""
-        return native.kernels.Layout(self.row_starts, self.page_tables, self.positions, self.tails)
+        return native.kernels.Layout(*vars(self).values())

@@ -1,7 +1,7 @@
-"""Attention over paged KV with a tree mask, in Triton. batch.py describes tiles and items.
+"""Attention over paged KV with a tree mask, in Triton. packing.py describes tiles and partitions.
 
-One kernel attends over each item's stretch, reading the pages where they lie, for all the query
-heads that share a KV head. Another merges a row's stretches.
+One kernel attends over each partition, reading the pages where they lie, for all the query
+heads that share a KV head. Another merges a row's partitions.
 """
 
 import math
@@ -9,9 +9,10 @@ import math
 import torch
 from torch import Tensor
 
-from draftwire.backends.cuda.batch import PaddedBatch
 from draftwire.backends.cuda.jit import jit, tl, triton
 from draftwire.backends.cuda.layers import soft_capped
+from draftwire.backends.cuda.packing import PaddedBatch
+from draftwire.cache.kv import Attention
 from draftwire.cache.span import PAGE_SIZE
 
 NO_WINDOW = 2**30
@@ -25,30 +26,29 @@ def tile_rows(group: int, head_dim: int, dtype: torch.dtype) -> int:
     return max(1, queries // group)
 
 
-def attend(
-    qkv: Tensor, batch: PaddedBatch, cache: Tensor, *, scale: float, window: int, cap: float
-) -> Tensor:
+def attend(qkv: Tensor, batch: PaddedBatch, cache: Tensor, layer: Attention) -> Tensor:
     """Shapes are as for `rotate_and_store`, which comes first. Gives [rows, heads * head_dim]."""
-    rows, items, (kv_heads, head_dim) = batch.rows, batch.items, cache.shape[2:]
-    heads, count = qkv.shape[1] - 2 * kv_heads, len(items.starts)
+    rows, partitions, (kv_heads, head_dim) = batch.rows, batch.partitions, cache.shape[2:]
+    heads, count = qkv.shape[1] - 2 * kv_heads, len(partitions.starts)
     block_dim, light = max(16, triton.next_power_of_2(head_dim)), _is_light(head_dim, qkv.dtype)
     partials = qkv.new_empty((count * batch.tile_rows, heads, head_dim), dtype=torch.float32)
     log_totals = partials.new_empty(partials.shape[:2])
     shape = {"HEADS": heads, "DIM": head_dim, "TILE_ROWS": batch.tile_rows, "BLOCK_DIM": block_dim}
-    _attend_stretch[count, kv_heads](
+    _attend_partition[count, kv_heads](
         qkv,
         cache[0],
         cache[1],
         rows.positions,
         rows.branch_starts,
         rows.branch_lengths,
-        *items,
+        *partitions,
         batch.heap,
         partials,
         log_totals,
-        scale * math.log2(math.e),
-        cap * math.log2(math.e) if cap else None,
-        window or NO_WINDOW,
+        layer.scale * math.log2(math.e),
+        layer.cap * math.log2(math.e) if layer.cap else None,
+        layer.window or NO_WINDOW,
+        VISIBILITY=layer.visibility.name,
         KV_HEADS=kv_heads,
         BLOCK_QUERIES=max(16, triton.next_power_of_2(batch.tile_rows * heads // kv_heads)),
         BLOCK_SLOTS=32 if light else 16,
@@ -69,7 +69,7 @@ def _is_light(head_dim: int, dtype: torch.dtype) -> bool:
 
 
 @jit
-def _attend_stretch(
+def _attend_partition(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -88,6 +88,7 @@ def _attend_stretch(
     scale: tl.tensor,
     cap: tl.tensor,
     window: tl.tensor,
+    VISIBILITY: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -96,21 +97,24 @@ def _attend_stretch(
     BLOCK_SLOTS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    item, kv_head = tl.program_id(0), tl.program_id(1)
-    row_count = tl.load(row_counts + item)
+    partition, kv_head = tl.program_id(0), tl.program_id(1)
+    row_count = tl.load(row_counts + partition)
     if row_count == 0:
         return
     # Each query is one head of one row.
     place = tl.arange(0, BLOCK_QUERIES) // (HEADS // KV_HEADS)
     head = kv_head * (HEADS // KV_HEADS) + tl.arange(0, BLOCK_QUERIES) % (HEADS // KV_HEADS)
-    row, live = tl.load(first_rows + item) + place, place < row_count
+    row, live = tl.load(first_rows + partition) + place, place < row_count
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     first = (row.to(tl.int64) * (HEADS + 2 * KV_HEADS) + head) * DIM
     query = tl.load(qkv + first[:, None] + dims, live[:, None] & (dims < DIM), 0.0)
-    position = tl.load(positions + row, live, 0)
+    position, depth = tl.load(positions + row, live, 0), tl.load(branch_lengths + row, live, 0)
+    reach = tl.minimum(depth, window)
+    if VISIBILITY != "CAUSAL":
+        position, reach = position - depth, depth
 
-    pages, committed = heap + tl.load(page_starts + item), tl.load(committeds + item)
-    start, end = tl.load(starts + item), tl.load(ends + item)
+    pages, committed = heap + tl.load(page_starts + partition), tl.load(committeds + partition)
+    start, end = tl.load(starts + partition), tl.load(ends + partition)
     top = tl.full([BLOCK_QUERIES], NOTHING, tl.float32)
     total = tl.zeros([BLOCK_QUERIES], tl.float32)
     out = tl.zeros([BLOCK_QUERIES, BLOCK_DIM], tl.float32)
@@ -140,13 +144,14 @@ def _attend_stretch(
 
     # A node sees the nodes of its own branch, which lists them by their distance from it.
     branch = heap + tl.load(branch_starts + row, live, 0)
-    reach = tl.minimum(tl.load(branch_lengths + row, live, 0), window)
     longest = tl.max(reach)
     for block in range(tl.maximum(start, committed), end, BLOCK_SLOTS):
         slots = block + tl.arange(0, BLOCK_SLOTS)
         on_branch = tl.zeros([BLOCK_QUERIES, BLOCK_SLOTS], tl.int1)
         for distance in range(longest):
             on_branch |= tl.load(branch + distance, distance < reach, -1)[:, None] == slots[None, :]
+        if VISIBILITY == "BLOCK":
+            on_branch |= (depth > 0)[:, None]
         on_branch &= (slots < end)[None, :]
         at, present = _locate(pages, slots, end, dims, KV_HEADS, DIM)
         top, total, out = _fold(
@@ -163,8 +168,8 @@ def _attend_stretch(
             True,
         )
 
-    total = tl.maximum(total, 1e-30)  # a row may see nothing of this stretch
-    to = (item.to(tl.int64) * TILE_ROWS + place) * HEADS + head
+    total = tl.maximum(total, 1e-30)  # a row may see nothing of this partition
+    to = (partition.to(tl.int64) * TILE_ROWS + place) * HEADS + head
     tl.store(log_totals + to, top + tl.log2(total), live)
     tl.store(
         partials + to[:, None] * DIM + dims, out / total[:, None], live[:, None] & (dims < DIM)

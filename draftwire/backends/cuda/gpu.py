@@ -8,8 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from draftwire.backends.base import OLDEST_GPU
 from draftwire.errors import StartupError
+
+OLDEST = (8, 0)  # compute capability
 
 
 class Gpu:
@@ -22,7 +23,7 @@ class Gpu:
         if index >= count:
             raise StartupError(f"--device {name} does not exist: torch finds {count} GPUs")
         found = torch.cuda.get_device_properties(index)
-        if (found.major, found.minor) < OLDEST_GPU:
+        if (found.major, found.minor) < OLDEST:
             raise StartupError(
                 f"--device {name} is sm_{found.major}{found.minor}, and sm_80 or later is needed"
             )

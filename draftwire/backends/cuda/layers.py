@@ -1,30 +1,32 @@
 """The kernels between a layer's matrix products, in Triton. They compute in fp32."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-from draftwire.backends.cuda.batch import Rows
+from draftwire.backends.base import Activation, Angles, NormWeights
 from draftwire.backends.cuda.jit import jit, tl, triton
-from draftwire.models.blueprint import Activation, Rotary
+from draftwire.backends.cuda.packing import Rows
 
 COLUMNS = 1024  # for one program of a kernel that takes each element alone
+NO_NORM = None, 0.0, None
 
 
-class Norm(NamedTuple):
-    """An RMS norm or, with a bias, a layer norm."""
+def add_and_norm(
+    residual: Tensor,
+    delta: Tensor | None,
+    delta_norm: NormWeights | None,
+    norm: NormWeights | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Adds any `delta`, or its norm, to `residual` [rows, width] in place. Gives the sum's norm.
 
-    weight: Tensor
-    epsilon: float
-    bias: Tensor | None = None
-
-
-def add_and_norm(residual: Tensor, delta: Tensor, delta_norm: Norm | None, norm: Norm) -> Tensor:
-    """Adds `delta`, or its norm, to the fp32 `residual` [rows, width] in place. Norms the sum."""
-    (rows, width), out = residual.shape, torch.empty_like(delta)
-    norms, block = (*(delta_norm or (None, 0.0, None)), *norm), triton.next_power_of_2(width)
-    _add_and_norm[rows,](residual, delta, *norms, out, width, block, num_warps=8)
+    With no `norm`, what it gives is empty.
+    """
+    rows, width = residual.shape
+    out = residual.new_empty((rows if norm else 0, width), dtype=dtype)
+    norms = (*(delta_norm or NO_NORM), *(norm or NO_NORM), out if norm else None)
+    block = triton.next_power_of_2(width)
+    _add_and_norm[rows,](residual, delta, *norms, width, block, num_warps=8)
     return out
 
 
@@ -36,18 +38,12 @@ def activate(x: Tensor, activation: Activation, *, gated: bool) -> Tensor:
     return out
 
 
-def soft_cap(x: Tensor, cap: float) -> None:
-    """Works in place, on [rows, width]."""
-    rows, width = x.shape
-    _soft_cap[rows, triton.cdiv(width, COLUMNS)](x, float(cap), width, COLUMNS)
-
-
 def rotate_and_store(
     qkv: Tensor,  # [rows, heads + 2 * kv_heads, head_dim]
     rows: Rows,
     cache: Tensor,  # one layer's, [2, slots, kv_heads, head_dim]
-    rotary: Rotary | None,
-    head_norms: tuple[Norm, Norm] | None,
+    rotary: Angles | None,
+    head_norms: tuple[NormWeights, NormWeights] | None,
 ) -> None:
     """Norms and rotates the queries in place, and puts the keys and values in their slots."""
     kv_heads, head_dim = cache.shape[2:]
@@ -55,7 +51,6 @@ def rotate_and_store(
     block_heads, half = 8, triton.cdiv(head_dim, 2)  # only a head with no RoPE can be odd
     _rotate_and_store[len(qkv), triton.cdiv(qkv.shape[1], block_heads)](
         qkv,
-        rows.positions,
         rows.addresses,
         rows.splits,
         cache[0],
@@ -68,7 +63,7 @@ def rotate_and_store(
         KV_HEADS=kv_heads,
         DIM=head_dim,
         HALF=half,
-        TURNED=rotary[0].shape[1] // 2 if rotary else 0,
+        TURNED=rotary[0].shape[-1] // 2 if rotary else 0,
         BLOCK_HEADS=block_heads,
         BLOCK_HALF=triton.next_power_of_2(half),
     )
@@ -97,12 +92,15 @@ def _add_and_norm(
 ) -> None:
     columns = tl.arange(0, BLOCK)
     at, live = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
-    x = tl.load(delta + at, live, 0.0).to(tl.float32)
-    if delta_weight is not None:
-        x = _norm(x, delta_weight, delta_epsilon, delta_bias, columns, WIDTH)
-    x += tl.load(residual + at, live, 0.0)
-    tl.store(residual + at, x, live)
-    tl.store(out + at, _norm(x, weight, epsilon, bias, columns, WIDTH), live)
+    x = tl.load(residual + at, live, 0.0).to(tl.float32)
+    if delta is not None:
+        added = tl.load(delta + at, live, 0.0).to(tl.float32)
+        if delta_weight is not None:
+            added = _norm(added, delta_weight, delta_epsilon, delta_bias, columns, WIDTH)
+        x += added
+        tl.store(residual + at, x, live)
+    if weight is not None:
+        tl.store(out + at, _norm(x, weight, epsilon, bias, columns, WIDTH), live)
 
 
 @jit
@@ -150,16 +148,8 @@ def _activate(
 
 
 @jit
-def _soft_cap(x: tl.tensor, cap: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    at, live = x + row * WIDTH + columns, columns < WIDTH
-    tl.store(at, soft_capped(tl.load(at, live, 0.0).to(tl.float32), cap), live)
-
-
-@jit
 def _rotate_and_store(
     qkv: tl.tensor,
-    positions: tl.tensor,
     addresses: tl.tensor,
     splits: tl.tensor,
     keys: tl.tensor,
@@ -195,7 +185,7 @@ def _rotate_and_store(
         low *= scale * _either(is_query, query_norm + dims, key_norm + dims, within)
         high *= scale * _either(is_query, query_norm + gap + dims, key_norm + gap + dims, paired)
     if cosines is not None:
-        angle = tl.load(positions + row).to(tl.int64) * 2 * TURNED + lanes
+        angle = row * 2 * TURNED + lanes
         cos, sin = tl.load(cosines + angle, turns, 1.0), tl.load(sines + angle, turns, 0.0)
         low, high = low * cos - high * sin, high * cos + low * sin
 

@@ -10,7 +10,7 @@ from draftwire.errors import StartupError
 from draftwire.models.runner import ModelRunner
 from draftwire.settings import ModelSettings
 from draftwire.weights.checkpoint import Checkpoint
-from tests.support.models import edit_config, edit_weights, prefill, stock_logits
+from tests.support.models import edit_config, edit_weights, prefill, stock, stock_logits
 
 PROMPT = list(range(40, 60))
 
@@ -76,18 +76,60 @@ def test_precision_follows_the_tensors_and_not_the_config(zoo, tmp_path, case):
 
 
 DYNAMIC = {"rope_type": "dynamic", "factor": 2.0}
+LONG = {"rope_type": "longrope", "original_max_position_embeddings": 64, "factor": 32.0}
+LONG |= {"short_factor": [1.5] * 9, "long_factor": [4.0] * 9}
+WINDOWED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}
+CACHED = {f"model.layers.0.self_attn.rotary_emb.{e}": FINE for e in ("cos_cached", "inv_freq")}
+ODDITIES = {
+    "an-activation-with-no-kernel": ("llama", edit_config(hidden_act="relu")),
+    "gpt2-with-such-an-activation": ("gpt2", edit_config(activation_function="mish")),
+    "dynamic-rope": ("llama", edit_config(rope_parameters=DYNAMIC)),
+    "dynamic-rope-for-some-layers": (
+        "gemma3_text",
+        edit_config(rope_parameters={"full_attention": DYNAMIC}),
+    ),
+    "long-rope": ("llama", edit_config(rope_parameters=LONG)),
+    "leftover-rotary-buffers": ("llama", edit_weights(CACHED)),
+    "mistral-with-layer-types-is-ministral": ("mistral", edit_config(**WINDOWED)),
+}
+
+
+@pytest.mark.parametrize("case", ODDITIES)
+def test_an_unusual_checkpoint_gives_transformers_logits(zoo, tmp_path, case):
+    family, edit = ODDITIES[case]
+    name = edited(zoo.model(family), tmp_path, edit)
+    runner, expected = ModelRunner(ModelSettings(name)), stock_logits(name, PROMPT)[-1:]
+    torch.testing.assert_close(prefill(runner, PROMPT), expected, rtol=1e-4, atol=1e-4)
+    assert runner.max_context == (64 if case == "long-rope" else 2048)
+
+
+@pytest.mark.parametrize("option", ["return_dict", "output_router_logits", "output_hidden_states"])
+def test_what_a_config_says_of_outputs_changes_nothing(zoo, tmp_path, option):
+    plain = zoo.model("mixtral")
+    names = plain, edited(plain, tmp_path, edit_config(**{option: option != "return_dict"}))
+    assert torch.equal(*(prefill(ModelRunner(ModelSettings(name)), PROMPT) for name in names))
+
+
+def test_experts_may_be_stored_stacked(zoo, tmp_path):
+    apart = zoo.model("mixtral", dtype=torch.float32)
+    folder = shutil.copytree(apart, tmp_path / "model")
+    stock(apart).save_pretrained(folder, save_original_format=False)
+    assert "model.layers.0.mlp.experts.down_proj" in load_file(folder / "model.safetensors")
+    assert torch.equal(
+        *(prefill(ModelRunner(ModelSettings(str(e))), PROMPT) for e in (apart, folder))
+    )
+
+
 DAMAGE = {
     "no such folder": shutil.rmtree,
     "no config.json": lambda folder: (folder / "config.json").unlink(),
     "no tokenizer": lambda folder: (folder / "tokenizer.json").unlink(),
     "no safetensors weights": lambda folder: (folder / "model.safetensors").unlink(),
     "deserializing header": lambda folder: (folder / "model.safetensors").write_text("cut short"),
-    "its type is granite": edit_config(model_type="granite"),
+    "its type, vit, is no causal": edit_config(model_type="vit"),
     "quantised": edit_config(quantization_config={"quant_method": "gptq"}),
-    "its activation is relu": edit_config(hidden_act="relu"),
     "is_causal is false": edit_config(is_causal=False),
-    "dynamic RoPE": edit_config(rope_parameters=DYNAMIC),
-    "only a part of each head": edit_config(
+    "its code fails on our operations: The size of tensor": edit_config(
         rope_parameters={"rope_type": "linear", "factor": 2.0, "partial_rotary_factor": 0.5}
     ),
     "but its config says": edit_config(intermediate_size=84),
@@ -98,19 +140,21 @@ DAMAGE = {
 }
 REFUSALS = [("llama", *each) for each in DAMAGE.items()] + [
     ("gemma2", "use_bidirectional_attention", edit_config(use_bidirectional_attention=True)),
-    ("gemma2", "its activation is relu", edit_config(hidden_activation="relu")),
     ("gemma2", "has no sliding_window", edit_config(sliding_window=None)),
     ("gemma2", "has linear_attention", edit_config(layer_types=["linear_attention"] * 2)),
     ("gemma2", "final_logit_softcapping is 0", edit_config(final_logit_softcapping=0.0)),
     ("gemma3_text", "use_bidirectional_attention", edit_config(use_bidirectional_attention=True)),
     ("gemma3_text", "sets attn_logit_softcapping", edit_config(attn_logit_softcapping=50.0)),
-    ("gemma3_text", "dynamic RoPE", edit_config(rope_parameters={"full_attention": DYNAMIC})),
     ("gemma3", "quantised", edit_config(quantization_config={"quant_method": "awq"})),
     ("gemma3", "sets final_logit_soft", edit_config(text_config={"final_logit_softcapping": 9.0})),
     ("gpt2", "add_cross_attention", edit_config(add_cross_attention=True)),
-    ("gpt2", "its activation is relu", edit_config(activation_function="relu")),
     ("gpt2", "transformer.ln_f.bias twice", edit_weights({"ln_f.bias": FINE})),
     ("qwen3_moe", "num_experts_per_tok is 6, with 5", edit_config(num_experts_per_tok=6)),
+    (
+        "mixtral",
+        r"experts.down_proj is \[4, 54, 83\], but",
+        edit_weights({"model.layers.1.block_sparse_moe.experts.2.w2.weight": None}),
+    ),
 ]
 
 

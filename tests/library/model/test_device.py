@@ -7,13 +7,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from draftwire.backends.base import open_backend
+from draftwire.backends.base import Capacity
 from draftwire.backends.cuda import gpu as hardware
-from draftwire.backends.cuda.device import CudaBackend
+from draftwire.backends.cuda.backend import CudaBackend
+from draftwire.backends.selection import open_backend
 from draftwire.errors import StartupError
+from draftwire.models.causal import CausalModel
 from draftwire.models.memory import plan_memory
 from draftwire.models.runner import ModelRunner
-from draftwire.models.skeleton import blueprint_of
 from draftwire.settings import Dtype, ModelSettings
 from tests.support.host_gpu import HostGpu
 from tests.support.llamas import LLAMA_1B, LLAMA_8B, llama_config
@@ -55,8 +56,9 @@ def test_a_gpu_that_cannot_be_used_is_refused_with_the_cause(monkeypatch, name, 
 
 
 @cache
-def blueprint(sizes):
-    return blueprint_of(llama_config(sizes, context=131_072))
+def capacity(sizes):
+    model = CausalModel(llama_config(sizes, context=131_072))
+    return Capacity(64, 1024, model.row_elements(), model.vocab_size, model.logit_copies)
 
 
 @pytest.mark.parametrize("gigabytes", [24, 40, 80])
@@ -74,7 +76,7 @@ def test_an_8b_target_and_a_1b_draft_share_a_gpu_by_default(gigabytes, order):
             loaded.add(role)
             free -= weight_bytes
             continue
-        working = device.working_bytes(blueprint(shape), torch.bfloat16, 64, 1024)
+        working = device.working_bytes(capacity(shape), torch.bfloat16)
         pages, context = plan_memory(
             ModelSettings(role),
             model_context=131_072,
@@ -93,4 +95,5 @@ def test_the_kv_is_sized_from_what_is_free_after_the_weights_have_loaded(zoo, gp
     runner = ModelRunner(
         ModelSettings(zoo.target, device="cuda", max_batch=8, prefill_chunk=8, dtype=Dtype.FLOAT32)
     )
-    assert 3 * 10**6 < runner.model.cache.nbytes < 4 * 10**6
+    [cache] = runner.executor.caches.values()
+    assert 3 * 10**6 < cache.nbytes < 4 * 10**6

@@ -1,8 +1,10 @@
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
+from draftwire.backends.cpu.backend import CpuBackend
 from draftwire.errors import StartupError
 from draftwire.models.memory import plan_memory
 from draftwire.models.runner import ModelRunner
@@ -119,8 +121,18 @@ def test_what_cannot_fit_is_refused_by_its_options(available, options, named):
         plan(available, **options)
 
 
-def test_loading_never_switches_the_default_dtype_under_other_threads(zoo, monkeypatch):
-    switched = []
+def test_an_8_bit_draft_is_budgeted_as_it_is_held(zoo, monkeypatch):
+    name, options = zoo.model(intermediate_size=2000), {"max_context": 16, "memory_fraction": 1}
+    stored = (Path(name) / "model.safetensors").stat().st_size
+    monkeypatch.setattr(CpuBackend, "free_memory", lambda _: int(0.6 * stored))
+    assert ModelRunner(ModelSettings(name, int8=True, **options), draft=True).max_context == 16
+    with pytest.raises(StartupError, match="GB are free"):
+        ModelRunner(ModelSettings(name, **options), draft=True)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_loading_never_switches_the_default_dtype_under_other_threads(zoo, monkeypatch, family):
+    name, switched = zoo.model(family), []
     monkeypatch.setattr(torch, "set_default_dtype", switched.append)
-    assert ModelRunner(ModelSettings(zoo.target)).dtype == torch.bfloat16
+    assert ModelRunner(ModelSettings(name)).dtype == torch.bfloat16
     assert torch.bfloat16 not in switched

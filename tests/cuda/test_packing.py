@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftwire.backends.cuda.batch import Packer
+from draftwire.backends.cuda.packing import Packer
 from draftwire.cache.pages import PagePool, PageTable
 from draftwire.sampling.tree import MAX_NODES
 
@@ -40,7 +40,7 @@ def test_any_batch_fits_the_buffer_and_no_row_is_lost(sizes, max_rows, tile_rows
         tokens += batch.rows.tokens[batch.rows.splits > 0].tolist()
         positions += batch.rows.positions[batch.rows.splits > 0].tolist()
         wanted += batch.rows.tokens[batch.heap[: packed.logit_rows]].tolist()
-        assert batch.items.row_counts.sum() == batch.rows.splits.sum()
+        assert batch.partitions.row_counts.sum() == batch.rows.splits.sum()
     assert tokens == [token for span in spans for token in span.tokens]
     assert positions == [span.start + row for span in spans for row in range(len(span.tokens))]
     assert wanted == [token for span in spans for token in span.tokens[-span.logit_rows :]]

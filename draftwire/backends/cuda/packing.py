@@ -1,8 +1,8 @@
 """Lays a pass out in one buffer of fixed size, which is all that a CUDA graph reads of it.
 
-A tile is a run of one sequence's rows that attend together. An item is a tile and a stretch of
-its context: one program's work for each KV head. Long contexts are split into several items, so
-that even a single request fills the GPU. Rows and items are padded with zeros.
+A tile is a run of one sequence's rows that attend together. A partition is a tile and a range of
+its context: one program's work for each KV head. Long contexts are split into several partitions,
+so that even a single request fills the GPU. Rows and partitions are padded with zeros.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from torch import Tensor
 from draftwire.cache.span import PAGE_SIZE, Span
 from draftwire.sampling.tree import MAX_NODES
 
-STRETCH_STEP = 64  # slots; a stretch is a multiple of it
+SPLIT_STEP = 64  # slots; a partition's length is a multiple of it
 
 
 class Rows(NamedTuple):
@@ -26,15 +26,15 @@ class Rows(NamedTuple):
     addresses: Tensor  # of its KV, as page * PAGE_SIZE + offset
     branch_starts: Tensor  # in the heap: a node's slot, and then its ancestors'
     branch_lengths: Tensor
-    partials: Tensor  # its first item * tile_rows + its place in the tile
-    splits: Tensor  # how many items it is in; 0 marks padding
+    partials: Tensor  # its first partition * tile_rows + its place in the tile
+    splits: Tensor  # how many partitions it is in; 0 marks padding
 
 
-class Items(NamedTuple):
+class Partitions(NamedTuple):
     first_rows: Tensor
     row_counts: Tensor  # 0 marks padding
     page_starts: Tensor  # in the heap
-    starts: Tensor  # the stretch, in slots
+    starts: Tensor  # its range, in slots
     ends: Tensor
     committed: Tensor  # slots from here on hold nodes
 
@@ -43,7 +43,7 @@ class PaddedBatch(NamedTuple):
     """Views of the buffer, as one bucket reads it."""
 
     rows: Rows
-    items: Items
+    partitions: Partitions
     heap: Tensor  # the rows that need logits, and then page tables and branches
     tile_rows: int
 
@@ -54,8 +54,9 @@ class Tile(NamedTuple):
 
     @property
     def end(self) -> int:
-        """The slot after that of its last row."""
-        return self.span.slot(self.rows[-1]) + 1
+        """The slot after the last that it may see. In a block, a node sees later ones too."""
+        last = self.rows[-1]
+        return self.span.slots.stop if self.span.branch(last) else self.span.slot(last) + 1
 
 
 class Packed(NamedTuple):
@@ -71,7 +72,7 @@ class Packer:
     max_batch: int
     pages: int
     tile_rows: int
-    spare_items: int  # for splitting, beyond one for each tile
+    spare_partitions: int  # for splitting, beyond one for each tile
 
     @cached_property
     def buckets(self) -> list[int]:
@@ -88,10 +89,12 @@ class Packer:
 
     def view(self, buffer: Tensor, bucket: int) -> PaddedBatch:
         tables = self._table_words(bucket)
-        rows, items, heap = buffer.split_with_sizes([*tables, len(buffer) - sum(tables)])
+        rows, partitions, heap = buffer.split_with_sizes([*tables, len(buffer) - sum(tables)])
         return PaddedBatch(
             Rows(*rows.view(len(Rows._fields), -1)[:, :bucket]),
-            Items(*items.view(len(Items._fields), -1)[:, : self._most_items(bucket)]),
+            Partitions(
+                *partitions.view(len(Partitions._fields), -1)[:, : self._most_partitions(bucket)]
+            ),
             heap,
             self.tile_rows,
         )
@@ -117,17 +120,19 @@ class Packer:
         order = [(tile.span, index) for tile in tiles for index in tile.rows]
         heap = [row for row, (span, index) in enumerate(order) if index in span.rows_with_logits]
         logit_rows, ends = len(heap), [tile.end for tile in tiles]
-        stretch = STRETCH_STEP * -(-sum(ends) // (self.spare_items * STRETCH_STEP))
+        length = SPLIT_STEP * -(-sum(ends) // (self.spare_partitions * SPLIT_STEP))
         rows: list[tuple[int, ...]] = []
-        items: list[tuple[int, ...]] = []
+        partitions: list[tuple[int, ...]] = []
         last_span = None
         for (span, indices), end in zip(tiles, ends, strict=True):
             if span is not last_span:
                 last_span, page_start = span, len(heap)
                 heap += span.pages
-            starts, partial = range(0, end, stretch), len(items) * self.tile_rows - indices[0]
+            starts, partial = range(0, end, length), len(partitions) * self.tile_rows - indices[0]
             shared, committed = (len(rows), len(indices), page_start), span.committed
-            items += [(*shared, start, min(end, start + stretch), committed) for start in starts]
+            partitions += [
+                (*shared, start, min(end, start + length), committed) for start in starts
+            ]
             for index in indices:
                 slot, position, branch = span.slot(index), span.positions[index], span.branch(index)
                 address = span.pages[slot // PAGE_SIZE] * PAGE_SIZE + slot % PAGE_SIZE
@@ -136,20 +141,20 @@ class Packer:
                 heap += branch
 
         bucket = next(each for each in self.buckets if self._holds(each, len(rows), len(tiles)))
-        tables = _columns(rows, bucket), _columns(items, self._most_items(bucket))
+        tables = _columns(rows, bucket), _columns(partitions, self._most_partitions(bucket))
         return Packed(
             bucket, np.concatenate([*tables, np.array(heap, np.int32)]), len(rows), logit_rows
         )
 
-    def _most_items(self, bucket: int) -> int:
-        return min(bucket, self.max_batch + bucket // self.tile_rows) + self.spare_items
+    def _most_partitions(self, bucket: int) -> int:
+        return min(bucket, self.max_batch + bucket // self.tile_rows) + self.spare_partitions
 
     def _holds(self, bucket: int, rows: int, tiles: int) -> bool:
-        return rows <= bucket and tiles + self.spare_items <= self._most_items(bucket)
+        return rows <= bucket and tiles + self.spare_partitions <= self._most_partitions(bucket)
 
     def _table_words(self, bucket: int) -> tuple[int, int]:
-        items = self._most_items(bucket)
-        return len(Rows._fields) * _aligned(bucket), len(Items._fields) * _aligned(items)
+        partitions = self._most_partitions(bucket)
+        return len(Rows._fields) * _aligned(bucket), len(Partitions._fields) * _aligned(partitions)
 
 
 def _aligned(words: int) -> int:

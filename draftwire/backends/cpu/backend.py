@@ -1,0 +1,99 @@
+"""The CPU as a backend: weights as they are stored, and fp32 for all else."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import psutil
+import torch
+from torch import Tensor
+
+from draftwire.backends.base import (
+    Activation,
+    Angles,
+    Backend,
+    Capacity,
+    Kernel,
+    LayerParts,
+    NormWeights,
+)
+from draftwire.backends.cpu import layers, native
+from draftwire.backends.cpu.executor import CpuBatch, CpuExecutor, shape_of
+from draftwire.backends.cpu.layers import as_rows, packed_norm
+from draftwire.backends.cpu.sampling import CpuSampler
+from draftwire.cache.kv import Attention
+from draftwire.serving.hardware import own_cores
+from draftwire.settings import Dtype
+from draftwire.weights.formats import Encoded, Format, Int8Format
+
+
+class FusedLayer:
+    """One call into C++."""
+
+    def __init__(self, parts: LayerParts, attention: Attention) -> None:
+        kernels, mlp, self._all_reduce = native.kernels, parts.mlp, parts.all_reduce
+        self._layer = kernels.DecoderLayer(
+            packed_norm(parts.norm),
+            parts.qkv.packed,
+            *map(packed_norm, parts.head_norms or (None, None)),
+            shape_of(attention, attention.heads),
+            parts.output.packed,
+            packed_norm(parts.out_norm),
+            mlp
+            and kernels.Mlp(
+                packed_norm(mlp.norm),
+                mlp.up.packed,
+                kernels.Activation[mlp.activation.name],
+                mlp.down.packed,
+                packed_norm(mlp.out_norm),
+            ),
+        )
+
+    def __call__(self, hidden: Tensor, angles: Angles | None, batch: CpuBatch) -> None:
+        (_, pages), exchange = next(batch.layers), None
+        if self._all_reduce:  # the layer puts its share here, and calls to have the sum there
+            share = torch.empty_like(hidden)
+            exchange = as_rows(share), partial(self._all_reduce, share)
+        rotary = angles and (angles[0].numpy()[0], angles[1].numpy()[0])
+        self._layer.apply(hidden.numpy()[0], rotary, batch.layout, *pages, exchange)
+
+
+class CpuBackend(Backend):
+    description = f"{native.INSTRUCTION_SETS[0]} kernels on {native.THREADS} threads"
+    sampler = CpuSampler()
+    prefill_chunk = 96
+    device = torch.device("cpu")
+
+    def __init__(self, *, int8: bool = False) -> None:
+        self._format, self.hardware = Int8Format if int8 else Format, own_cores()
+        # The kernels have their own threads, which torch's would fight by spinning while idle.
+        torch.set_num_threads(1)
+
+    def format(self, asked: Dtype, stored: torch.dtype | None) -> Format:
+        as_bf16 = asked == Dtype.BFLOAT16 or (asked == Dtype.AUTO and stored == torch.bfloat16)
+        return self._format(torch.bfloat16 if as_bf16 else torch.float32)
+
+    def compute_dtype(self, weights: Format) -> torch.dtype:
+        return torch.float32
+
+    def linear(self, weight: Encoded, bias: Tensor | None) -> layers.Linear:
+        return layers.Linear(weight, bias)
+
+    def experts(self, up: Tensor, down: Tensor, held: Format) -> layers.Experts:
+        return layers.Experts(up, down, held)
+
+    def norm(self, weights: NormWeights, dtype: torch.dtype) -> Kernel:
+        return layers.norm(weights)
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return layers.activate(x, activation)
+
+    def fuse(self, parts: LayerParts, attention: Attention) -> FusedLayer:
+        return FusedLayer(parts, attention)
+
+    def executor(
+        self, layers: Sequence[Attention], dtype: torch.dtype, pages: int, capacity: Capacity
+    ) -> CpuExecutor:
+        return CpuExecutor(layers, pages)
+
+    def free_memory(self) -> int:
+        return psutil.virtual_memory().available

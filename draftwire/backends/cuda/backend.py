@@ -1,0 +1,141 @@
+"""A GPU as a backend: cuBLAS products, with Triton kernels between them."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding, linear
+
+from draftwire.backends.base import (
+    Activation,
+    Angles,
+    Backend,
+    Capacity,
+    Kernel,
+    LayerParts,
+    NormWeights,
+)
+from draftwire.backends.cuda.attention import attend
+from draftwire.backends.cuda.executor import ROWS_PER_SEQUENCE, CudaBatch, CudaExecutor, most_rows
+from draftwire.backends.cuda.experts import Experts
+from draftwire.backends.cuda.gpu import Gpu
+from draftwire.backends.cuda.layers import activate, add_and_norm, rotate_and_store
+from draftwire.backends.cuda.ops import MOST_BLOCKS, SCRATCH_WORDS
+from draftwire.backends.cuda.sampling import CudaSampler
+from draftwire.cache.kv import Attention
+from draftwire.settings import Dtype
+from draftwire.weights.formats import Encoded, Format
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Tensor
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return linear(x.to(self.weight.dtype), self.weight, self.bias)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return embedding(indices, self.weight).float()
+
+
+@dataclass(frozen=True)
+class FusedLayer:
+    """Eleven launches. Stock modules take twice as many, and even in a graph each one costs."""
+
+    parts: LayerParts
+
+    def __call__(self, hidden: Tensor, angles: Angles | None, batch: CudaBatch) -> None:
+        parts, mlp, residual = self.parts, self.parts.mlp, hidden[0]
+        attention, cache = next(batch.layers)
+        x = add_and_norm(residual, None, None, parts.norm, cache.dtype)
+        qkv = parts.qkv(x).view(len(x), -1, attention.kv.head_dim)
+        rotate_and_store(qkv, batch.padded.rows, cache, angles, parts.head_norms)
+        delta = self._whole(parts.output(attend(qkv, batch.padded, cache, attention)))
+        x = add_and_norm(residual, delta, parts.out_norm, mlp.norm if mlp else None, cache.dtype)
+        if mlp:
+            gated = len(mlp.up.weight) != mlp.down.weight.shape[1]
+            delta = self._whole(mlp.down(activate(mlp.up(x), mlp.activation, gated=gated)))
+            add_and_norm(residual, delta, mlp.out_norm, None, cache.dtype)
+
+    def _whole(self, share: Tensor) -> Tensor:
+        if self.parts.all_reduce:
+            self.parts.all_reduce(share)
+        return share
+
+
+class CudaBackend(Backend):
+    """Embeddings come in fp32, so the residual stream of every model is fp32 too."""
+
+    prefill_chunk = 1024
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu, self.description, self.sampler = gpu, gpu.name, CudaSampler(gpu)
+        self.device, self.hardware = gpu.device, (gpu.uuid,)
+        # A draft may load first, and must leave room for a target on the same GPU.
+        self.draft_kv_bytes = gpu.total_memory // 16
+
+    def format(self, asked: Dtype, stored: torch.dtype | None) -> Format:
+        return Format((stored or torch.float32) if asked == Dtype.AUTO else getattr(torch, asked))
+
+    def compute_dtype(self, weights: Format) -> torch.dtype:
+        return weights.dtype
+
+    def linear(self, weight: Encoded, bias: Tensor | None) -> Linear:
+        values = self._place(weight.values)
+        return Linear(values, None if bias is None else self._place(bias.to(values.dtype)))
+
+    def experts(self, up: Tensor, down: Tensor, held: Format) -> Experts:
+        return Experts(*(self._place(held.encode(each).values) for each in (up, down)))
+
+    def norm(self, weights: NormWeights, dtype: torch.dtype) -> Kernel:
+        return lambda x: add_and_norm(x.contiguous(), None, None, weights, dtype)
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return activate(x.contiguous(), activation, gated=False)
+
+    def fuse(self, parts: LayerParts, attention: Attention) -> FusedLayer:
+        return FusedLayer(parts)
+
+    def executor(
+        self, layers: Sequence[Attention], dtype: torch.dtype, pages: int, capacity: Capacity
+    ) -> CudaExecutor:
+        executor = CudaExecutor(self.gpu, layers, dtype, pages, capacity)
+        # torch keeps what is freed. So this claims what a full batch will need, before the other
+        # service on this GPU can count it as free.
+        torch.empty(_sampling_bytes(capacity, dtype), dtype=torch.uint8, device=self.device)
+        return executor
+
+    def working_bytes(self, capacity: Capacity, dtype: torch.dtype) -> int:
+        activations = most_rows(capacity) * capacity.row_elements * dtype.itemsize
+        return activations + _sampling_bytes(capacity, dtype)
+
+    def free_memory(self) -> int:
+        return self.gpu.free_memory()
+
+    def synchronize(self) -> None:
+        self.gpu.synchronize()
+
+    @contextmanager
+    def timing(self) -> Iterator[Callable[[], float]]:
+        def done_at() -> float:
+            now = time.perf_counter()
+            return min(now, start + first.elapsed_time(last) / 1000) if last.query() else now
+
+        start, first = time.perf_counter(), self.gpu.event()
+        yield done_at
+        last: Any = self.gpu.event()
+
+    def _place(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)
+
+
+def _sampling_bytes(capacity: Capacity, dtype: torch.dtype) -> int:
+    """A full batch's logits, and the sampling kernels' scratch memory."""
+    logits = capacity.logit_copies * capacity.max_batch * ROWS_PER_SEQUENCE * dtype.itemsize
+    scratch = min(MOST_BLOCKS, 2 * capacity.max_batch) * SCRATCH_WORDS * 4
+    return capacity.vocab_size * (logits + scratch)

@@ -1,0 +1,122 @@
+"""The paged KV on a GPU. A pass is one copy to a static buffer, and one replay of a CUDA graph."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from draftwire.backends.base import Batch, Capacity, Executor, Forward, Hidden
+from draftwire.backends.cuda.attention import attend, tile_rows
+from draftwire.backends.cuda.gpu import Gpu
+from draftwire.backends.cuda.layers import rotate_and_store
+from draftwire.backends.cuda.packing import Packed, Packer, PaddedBatch
+from draftwire.backends.cuda.sampling import upload
+from draftwire.cache.kv import Attention
+from draftwire.cache.pages import Move
+from draftwire.cache.span import PAGE_SIZE, Span
+
+ROWS_PER_SEQUENCE = 33  # a root and 32 nodes; a batch of larger trees takes more than one pass
+PROGRAMS_PER_PROCESSOR = 2  # attention is split until it has about this many
+
+
+def most_rows(capacity: Capacity) -> int:
+    return capacity.max_batch * ROWS_PER_SEQUENCE + capacity.prefill_chunk
+
+
+class CudaBatch(Batch):
+    def __init__(self, padded: PaddedBatch, layers: Iterator[tuple[Attention, Tensor]]) -> None:
+        self.padded, self.layers = padded, layers
+        self.tokens, self.positions = padded.rows.tokens.long(), padded.rows.positions.long()
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        attention, cache = next(self.layers)
+        qkv = torch.cat([query, key, value], 1).to(cache.dtype).contiguous()
+        rotate_and_store(qkv, self.padded.rows, cache, None, None)
+        if not query.shape[1]:
+            return query
+        return attend(qkv, self.padded, cache, attention).view(query.shape)
+
+
+class CudaExecutor(Executor):
+    def __init__(
+        self,
+        gpu: Gpu,
+        layers: Sequence[Attention],
+        dtype: torch.dtype,
+        pages: int,
+        capacity: Capacity,
+    ) -> None:
+        self.gpu, slots = gpu, pages * PAGE_SIZE
+        fewest_heads = min(each.kv.heads for each in layers)
+        self._packer = packer = Packer(
+            max_rows=most_rows(capacity),
+            max_batch=capacity.max_batch,
+            pages=pages,
+            tile_rows=min(tile_rows(e.heads // e.kv.heads, e.kv.head_dim, dtype) for e in layers),
+            spare_partitions=max(1, PROGRAMS_PER_PROCESSOR * gpu.processors // fewest_heads),
+        )
+        self.caches = {
+            kv: torch.empty(count, 2, slots, kv.heads, kv.head_dim, dtype=dtype, device=gpu.device)
+            for kv, count in Counter(each.kv for each in layers).items()
+        }
+        unused = {kv: iter(cache) for kv, cache in self.caches.items()}
+        self._layers = [(each, next(unused[each.kv])) for each in layers]
+        self._buffer = torch.zeros(packer.buffer_words, dtype=torch.int32, device=gpu.device)
+        self._batches = {rows: packer.view(self._buffer, rows) for rows in packer.buckets}
+        self._graphs: dict[tuple[Forward, int], Callable[[], object]] = {}
+        self._outputs: list[Tensor] = []  # where the graphs leave their results
+
+    def prepare(self, forward: Forward) -> None:
+        """Records a graph for each bucket. Its launches depend on shapes alone."""
+        self._graphs, self._outputs = {}, []
+        self._buffer.zero_()  # all padding, so the runs that capturing needs leave the cache alone
+        for rows in reversed(self._batches):  # the largest first; the others reuse its memory
+            self._graphs[forward, rows] = self.gpu.capture(partial(self._record, forward, rows))
+
+    def run(self, forward: Forward, spans: Sequence[Span], inputs: Tensor | None = None) -> Hidden:
+        passes = []
+        for packed in self._packer.passes(spans):
+            passes.append(self.launch(forward, packed, inputs))
+            inputs = None if inputs is None else inputs[packed.rows :]
+        if len(passes) == 1:
+            return passes[0]
+        aux = [each.aux for each in passes if each.aux is not None]
+        return Hidden(torch.cat([e.states for e in passes]), torch.cat(aux, 1) if aux else None)
+
+    def move(self, paths: Sequence[Sequence[Move]]) -> None:
+        starts = np.array([0, *accumulate(map(len, paths))], np.int32)
+        moves = upload(self.gpu, starts, np.array([e for path in paths for e in path], np.int32))
+        for cache in self.caches.values():
+            torch.ops.draftwire.move_kv(cache.flatten(3).flatten(0, 1), *moves)
+
+    def launch(self, forward: Forward, packed: Packed, inputs: Tensor | None) -> Hidden:
+        """Replays the bucket's graph, or runs a `forward` that has none."""
+        self.gpu.upload(packed.words, self._buffer[: len(packed.words)])
+        if graph := self._graphs.get((forward, packed.bucket)):
+            graph()
+            states, aux = Hidden(*self._outputs)
+        else:
+            batch = self._batch(packed.bucket)
+            if inputs is not None:
+                batch.inputs = pad(inputs[: packed.rows], (0, 0, 0, packed.bucket - packed.rows))
+            states, aux = forward(batch)
+        wanted = self._batches[packed.bucket].heap[: packed.logit_rows]
+        aux = None if aux is None else aux[:, : packed.rows].clone()
+        return Hidden(states.index_select(0, wanted), aux)
+
+    def _batch(self, rows: int) -> CudaBatch:
+        return CudaBatch(self._batches[rows], iter(self._layers))
+
+    def _record(self, forward: Forward, rows: int) -> None:
+        results = [each for each in forward(self._batch(rows)) if each is not None]
+        if not self._outputs:  # in the run that precedes the first capture
+            most = self._packer.max_rows
+            self._outputs = [e.new_empty(*e.shape[:-2], most, e.shape[-1]) for e in results]
+        for output, result in zip(self._outputs, results, strict=True):
+            output[..., :rows, :].copy_(result)

@@ -1,0 +1,53 @@
+"""What the runner needs of a target, a draft model or a head, before it has any weights."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from draftwire.cache.kv import Attention
+from draftwire.models.operations import Experts, Linear, Loader, Operation
+from draftwire.weights.formats import Format
+from draftwire.weights.loader import Stored, Weights
+
+
+class Model:
+    attention: list[Attention]  # in the order of a pass's calls
+    operations: list[Operation]
+    width: int
+    vocab_size: int
+    context: int
+    logit_copies = 1  # how many tensors of a batch's logits are alive at once
+
+    def stored_dtype(self, weights: Weights) -> torch.dtype:
+        """The type that holds the matrices and their biases exactly."""
+        shared = [e for e in self.operations if isinstance(e, Linear) and not e.own_dtype]
+        tensors = [each for e in shared for each in (e.stored, e.stored_bias) if each]
+        return weights.dtype([*tensors, *self._experts()])
+
+    def held_bytes(self, held: Format) -> int:
+        """Of the matrices. Tied ones count once."""
+        linears = (each.stored for each in self.operations if isinstance(each, Linear))
+        shapes = {each.tied_to or each.name: each.held_shape for each in linears}
+        return sum(
+            map(held.held_bytes, (*shapes.values(), *(e.held_shape for e in self._experts())))
+        )
+
+    def row_elements(self) -> int:
+        """An estimate of the most values that one row has at once, on its way through."""
+        widths = [0]
+        for each in self.operations:
+            if isinstance(each, Experts):
+                inner = math.prod(each.up.held_shape[1:]) // self.width
+                widths.append(each.top_k * (2 * inner + 3 * self.width))
+            elif isinstance(each, Linear) and self.vocab_size not in each.stored.shape:
+                widths.append(3 * each.stored.held_shape[each.is_transposed])
+        return max(widths) + 16 * self.width
+
+    def load(self, loader: Loader) -> None:
+        for operation in self.operations:
+            operation.load(loader)
+
+    def _experts(self) -> Iterator[Stored]:
+        for each in self.operations:
+            yield from (each.up, each.down) if isinstance(each, Experts) else ()

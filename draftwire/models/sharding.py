@@ -1,0 +1,99 @@
+"""Cuts a model's matrices down to one rank's part, by transformers' own plan for the model.
+
+As in Megatron-LM, a rank has some heads of each attention and a slice of each MLP's inner width.
+So each half of a layer gives a share, and the ranks' shares add up to the whole model's output.
+What the plan does not split in this way, every rank holds whole.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from draftwire.cache.kv import Attention
+from draftwire.distributed.tables import vocabulary_of
+from draftwire.errors import StartupError
+from draftwire.models.operations import Experts, Linear, Split
+from draftwire.weights.loader import Cut
+
+# transformers has none for these. "qkv" is three matrices side by side, each split by its outputs.
+PLANS = {
+    "gpt2": {
+        "h.*.attn.c_attn": "qkv",
+        "h.*.attn.c_proj": "rowwise",
+        "h.*.mlp.c_fc": "colwise",
+        "h.*.mlp.c_proj": "rowwise",
+    }
+}
+
+
+@dataclass(frozen=True)
+class Shard:
+    index: int
+    count: int
+
+    def cut_layers(self, body: Any) -> None:
+        plan = PLANS.get(body.config.model_type) or body.config.base_model_tp_plan or {}
+        styles = {
+            module: plan.get(re.sub(r"\b\d+\b", "*", name))
+            for name, module in body.named_modules()
+            if isinstance(module, Linear)
+        }
+        if "rowwise" not in styles.values():
+            raise StartupError(
+                f"--tensor-parallel cannot split a {body.config.model_type} model:"
+                " transformers has no plan for it that splits whole heads or MLPs"
+            )
+        for linear, style in styles.items():
+            outputs, inputs = linear.stored.shape[:: -1 if linear.is_transposed else 1]
+            if style in ("colwise", "qkv"):
+                _cut(linear, Split.OUTPUTS, self._slices(outputs, 3 if style == "qkv" else 1))
+            elif style == "rowwise":
+                _cut(linear, Split.INPUTS, self._slices(inputs))
+
+    def cut_attention(self, module: nn.Module, whole: Attention) -> Attention:
+        """After `cut_layers`. With more ranks than KV heads, several hold the same one."""
+        if not any(isinstance(each, Linear) and each.split for each in module.children()):
+            return whole
+        if any(each.ndim == 1 for each in module.buffers(recurse=False)):
+            raise StartupError("--tensor-parallel cannot split attention that has its own tensors")
+        heads, kv_heads, size = whole.heads, whole.kv.heads, whole.kv.head_dim
+        fitting = [
+            each
+            for each in range(1, heads + 1)
+            if not heads % each and not (kv_heads % each and each % kv_heads)
+        ]
+        if self.count not in fitting:
+            raise StartupError(
+                f"--tensor-parallel {self.count} cannot split {heads} heads with {kv_heads} KV"
+                f" heads; these can: {', '.join(map(str, fitting))}"
+            )
+        first, own = self.index * kv_heads // self.count, max(1, kv_heads // self.count)
+        for linear in filter(None, (getattr(module, e, None) for e in ("k_proj", "v_proj"))):
+            _cut(linear, Split.OUTPUTS, (range(first * size, (first + own) * size),))
+        return replace(whole, heads=heads // self.count, kv=replace(whole.kv, heads=own))
+
+    def cut_experts(self, experts: Experts) -> None:
+        """Every rank has a slice of every expert."""
+        if experts.is_concatenated and not experts.is_transposed:
+            outputs, inner = experts.up.shape[1], experts.down.shape[2]
+            experts.up = replace(experts.up, cut=Cut(1, self._slices(outputs, outputs // inner)))
+            experts.down = replace(experts.down, cut=Cut(2, self._slices(inner)))
+
+    def cut_table(self, table: Linear) -> None:
+        tokens = vocabulary_of(table.stored.shape[0], self.index, self.count)
+        _cut(table, Split.VOCABULARY, (tokens,))
+
+    def _slices(self, width: int, parts: int = 1) -> tuple[range, ...]:
+        """This rank's slice of each of the equal parts of a width."""
+        size = width // parts
+        start, stop = self.index * size // self.count, (self.index + 1) * size // self.count
+        return tuple(range(at + start, at + stop) for at in range(0, width, size))
+
+
+def _cut(linear: Linear, split: Split, ranges: tuple[range, ...]) -> None:
+    axis = int((split is Split.INPUTS) != linear.is_transposed)
+    linear.split, linear.stored = split, replace(linear.stored, cut=Cut(axis, ranges))
+    if linear.stored_bias and split is not Split.INPUTS:
+        linear.stored_bias = replace(linear.stored_bias, cut=Cut(0, ranges))
