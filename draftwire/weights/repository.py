@@ -8,22 +8,30 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, hf_hub_download, model_info
+from huggingface_hub import constants, hf_hub_download, model_info, try_to_load_from_cache
 from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
     HFValidationError,
     LocalEntryNotFoundError,
     RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from huggingface_hub.utils import (  # type: ignore[attr-defined]  # its __all__ is computed
+    hf_raise_for_status,
+    http_backoff,
 )
 from tqdm import tqdm
 
 from draftwire.errors import DraftwireError, StartupError, first_line
 
+CONFIG, ADAPTER = "config.json", "adapter_config.json"
+WEIGHTS, INDEX, PICKLE = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"
 SMALL_FILES = (
-    *("generation_config.json", "model.safetensors.index.json", "chat_template.json", "*.jinja"),
+    *(ADAPTER, INDEX, "generation_config.json", "chat_template.json", "*.jinja"),
     *("tokenizer*.json", "tokenizer.model", "tekken.json", "vocab.json", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json"),
 )
-WEIGHTS, PICKLE = "model.safetensors", "pytorch_model.bin"
 
 
 class Repository:
@@ -33,17 +41,38 @@ class Repository:
     """
 
     def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name, self.folder = name, Path(name)
+        self.name, self.folder, self._revision = name, Path(name), revision
         self._on_hub: set[str] = set()
-        self._hub_failure: str | None = None  # why only the cache can be used
-        if not self.folder.is_dir():
-            with self.reading():
-                self._open_on_hub(revision)
-        if not (self.folder / "config.json").is_file():
-            raise self.refusal("it has no config.json")
+        self._hub_failure: Exception | None = None  # why only the cache is used
+        with self.reading():
+            if not self.folder.is_dir():
+                self._open_on_hub()
+            has_config = self.has(CONFIG)
+            if self._has(ADAPTER) and not (has_config and self.has(WEIGHTS, INDEX, PICKLE)):
+                base = self.read_json(ADAPTER).get("base_model_name_or_path") or "its base model"
+                raise self.refusal(
+                    f"it is a LoRA or other PEFT adapter, not a whole model: merge it into {base}"
+                    " with PEFT's merge_and_unload(), and give the folder that you save that in"
+                )
+            if not has_config:
+                raise self.refusal("it has no config.json")
+
+    def has(self, *names: str) -> bool:
+        """Whether it has any of these. The hub is waited for only if the cache has none."""
+        if self._hub_failure and not any(map(self._has, names)):
+            self._ask_again(self._hub_failure, names[0])
+        return any(map(self._has, names))
 
     def config_json(self) -> dict[str, Any]:
-        return dict(json.loads((self.folder / "config.json").read_bytes()))
+        return self.read_json(CONFIG)
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """The fields of a small file, or none if there is no such file."""
+        path = self.folder / name
+        try:
+            return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+        except (ValueError, TypeError) as error:
+            raise self.damage(name, error) from error
 
     def weight_files(
         self,
@@ -53,26 +82,26 @@ class Repository:
         pickles: bool = False,
     ) -> list[Path]:
         """The files that may hold a `wanted` tensor. With `pickles`, pytorch_model.bin will do."""
-        index = self.folder / "model.safetensors.index.json"
-        if index.is_file() and not (self.folder / WEIGHTS).is_file():
-            places = json.loads(index.read_bytes())["weight_map"]
-            names = sorted({file for tensor, file in places.items() if wanted(tensor)})
-        else:
-            names = [
-                PICKLE if pickles and self._has(PICKLE) and not self._has(WEIGHTS) else WEIGHTS
-            ]
-        for name in names:
-            self._fetch(name, _bar(name, progress))
-            if not self._has(name):
-                raise self.refusal(
-                    f"the hub did not give {name} ({self._hub_failure})"
-                    if self._hub_failure
-                    else f"it has no safetensors weights in {name}"
-                )
+        with self.reading():
+            names = [WEIGHTS]
+            if self.has(WEIGHTS, INDEX, PICKLE) and not (self.folder / WEIGHTS).is_file():
+                if self._has(INDEX):
+                    places = self.read_json(INDEX)["weight_map"]
+                    names = sorted({file for tensor, file in places.items() if wanted(tensor)})
+                elif pickles and not self._has(WEIGHTS):
+                    names = [PICKLE]
+            for name in names:
+                if not self.has(name):
+                    raise self.refusal(f"it has no safetensors weights in {name}")
+                self._fetch(name, _bar(name, progress))
         return [self.folder / name for name in names]
 
     def refusal(self, reason: str) -> StartupError:
         return StartupError(f"cannot load {self.name}: {reason}")
+
+    def damage(self, name: str, error: Exception) -> StartupError:
+        cause = first_line(error)
+        return self.refusal(f"{name} cannot be read ({cause}): put a good copy in {self.folder}")
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -81,31 +110,65 @@ class Repository:
             yield
         except DraftwireError:
             raise
+        except GatedRepoError as error:
+            raise self.refusal(
+                f"it is gated: accept its licence at {constants.ENDPOINT}/{self.name},"
+                " and set HF_TOKEN to a token of the account that did"
+            ) from error
+        except RevisionNotFoundError as error:
+            raise self.refusal(f"it has no revision {self._revision or 'main'}") from error
         except (HFValidationError, RepositoryNotFoundError) as error:
             raise self.refusal(
                 "no such folder, and no such model open to you on the hub"
             ) from error
         except LocalEntryNotFoundError as error:
-            cause = self._hub_failure or first_line(error.__cause__ or error)
-            raise self.refusal(f"no such folder, and the hub did not give it ({cause})") from error
+            raise self._not_given("a file", error.__cause__ or error) from error
         except Exception as error:
             raise self.refusal(first_line(error)) from error
 
-    def _open_on_hub(self, revision: str | None) -> None:
+    def _not_given(self, name: str, cause: BaseException) -> StartupError:
+        if self.folder.is_dir():
+            return self.refusal(f"the hub did not give {name} ({first_line(cause)})")
+        what = f"its revision {self._revision}" if self._revision else "it"
+        return self.refusal(
+            f"no such folder, and the hub did not give {what} ({first_line(cause)})"
+        )
+
+    def _open_on_hub(self) -> None:
         try:  # with a time limit, which a download does not keep to
-            info = model_info(self.name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-            self._on_hub = {file.rfilename for file in info.siblings or ()}
-        except RepositoryNotFoundError:
+            limit = constants.HF_HUB_ETAG_TIMEOUT
+            info = model_info(self.name, revision=self._revision, timeout=limit)
+        except (HFValidationError, RepositoryNotFoundError):
             raise
         except Exception as error:
-            self._hub_failure = first_line(error)
-        offline = self._hub_failure is not None
-        if offline or "config.json" in self._on_hub:
-            config = hf_hub_download(
-                self.name, "config.json", revision=revision, local_files_only=offline
-            )
-            self.folder = Path(config).parent
-            for name in self._on_hub:
+            self._hub_failure = error
+            config = try_to_load_from_cache(self.name, CONFIG, revision=self._revision)
+            if isinstance(config, str):
+                self.folder = Path(config).parent
+        else:
+            self._fetch_small({file.rfilename for file in info.siblings or ()})
+
+    def _ask_again(self, failure: Exception, name: str) -> None:
+        """Repeats the request for the list of files, with the retries that a download gets."""
+        if not isinstance(failure, HfHubHTTPError):  # a hub that gave no answer is not waited for
+            raise self._not_given(name, failure) from failure
+        request, limit = failure.response.request, constants.HF_HUB_ETAG_TIMEOUT
+        try:
+            reply = http_backoff("GET", str(request.url), headers=request.headers, timeout=limit)
+            hf_raise_for_status(reply)
+        except (RepositoryNotFoundError, RevisionNotFoundError):
+            raise
+        except Exception as error:
+            raise self._not_given(name, error) from error
+        self._fetch_small({file["rfilename"] for file in reply.json()["siblings"]})
+
+    def _fetch_small(self, on_hub: set[str]) -> None:
+        self._on_hub, self._hub_failure = on_hub, None
+        if first := next(filter(self._has, (CONFIG, ADAPTER)), None):
+            if not self.folder.is_dir():
+                path = hf_hub_download(self.name, first, revision=self._revision)
+                self.folder = Path(path).parent
+            for name in on_hub:
                 if any(fnmatch(name, pattern) for pattern in SMALL_FILES):
                     self._fetch(name)
 
