@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from multiprocessing import Pipe
 from tempfile import TemporaryDirectory
 
@@ -123,7 +124,10 @@ def child(
         with pipe, suppress(EOFError, ConnectionError):
             pipe.send((settings, log_level))
             while True:
-                reports.put((settings, pipe.recv()))
+                if isinstance(report := pipe.recv(), Warning):
+                    _warn(str(report))
+                else:
+                    reports.put((settings, report))
         reports.put((settings, _exit_error(role_of(settings), process.wait())))
 
     try:
@@ -137,6 +141,11 @@ def child(
         finally:  # also reached by a second Ctrl-C
             process.kill()
             process.wait()
+
+
+@cache  # once, though both services may load the same tokenizer
+def _warn(text: str) -> None:
+    print(f"draftwire: warning: {text}", file=sys.stderr, flush=True)
 
 
 def _exit_error(role: str, code: int) -> StartupError:

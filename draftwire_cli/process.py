@@ -21,7 +21,7 @@ from drafter_svc import server as drafter
 from drafter_svc.settings import DrafterSettings
 from draftwire.errors import DraftwireError, first_line
 from draftwire.serving.service import Report, Status, first_to_end
-from draftwire.telemetry.logs import start_logging
+from draftwire.telemetry.logs import TOKENIZER_LOGS, start_logging
 from draftwire_cli import in_process
 from draftwire_cli.in_process import InProcess
 from verifier_svc import server as verifier
@@ -77,11 +77,15 @@ async def _serve(settings: Settings, report: Report) -> None:
 def _run_for_launcher() -> NoReturn:
     pipe = Connection(int(sys.argv[1]))
 
-    def tell(status: Status | DraftwireError) -> None:
+    def tell(status: Status | Warning | DraftwireError) -> None:
         try:
             pipe.send(status)
         except ConnectionError:
             os._exit(1)
+
+    def divert(record: logging.LogRecord) -> bool:
+        tell(Warning(record.getMessage()))
+        return False
 
     def stop_with_launcher() -> None:
         pipe.poll(None)  # nothing more is sent, so this returns when the other end closes
@@ -91,6 +95,9 @@ def _run_for_launcher() -> NoReturn:
         settings, log_level = pipe.recv()
     except EOFError:
         os._exit(1)
+    if log_level > logging.WARNING:  # progress is on show, and would erase a line written here
+        for name in TOKENIZER_LOGS:
+            logging.getLogger(name).addFilter(divert)
     threading.Thread(target=stop_with_launcher, daemon=True).start()
     os._exit(run_service(settings, log_level=log_level, report=tell, fail=tell))
 

@@ -7,6 +7,11 @@ import traceback
 from datetime import UTC, datetime
 
 PACKAGES = ("draftwire", "draftwire_cli", "verifier_svc", "drafter_svc")
+# Where transformers warns, as a tokenizer loads, that its tokens may be wrong.
+TOKENIZER_LOGS = (
+    "transformers.tokenization_utils_tokenizers",
+    "transformers.models.auto.tokenization_auto",
+)
 
 
 class Lines(logging.Formatter):
@@ -45,3 +50,6 @@ def start_logging(role: str, level: int) -> None:
     logging.captureWarnings(True)
     for package in PACKAGES:
         logging.getLogger(package).setLevel(level)
+    for log in map(logging.getLogger, TOKENIZER_LOGS):
+        log.setLevel(logging.WARNING)
+        log.handlers, log.propagate = [handler], False

@@ -1,14 +1,13 @@
-"""A model's configuration and tokenizer. One that we cannot run exactly is refused."""
+"""A model's configuration, tokenizer and end tokens."""
 
 import hashlib
 import json
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig
 
 from draftwire.weights.repository import Repository
-
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+from draftwire.weights.tokenizer import load_tokenizer
 
 
 class Checkpoint(Repository):
@@ -16,14 +15,16 @@ class Checkpoint(Repository):
         super().__init__(name, revision)
         folder = self.folder
         with self.reading():
-            if not any((folder / file).is_file() for file in TOKENIZER_FILES):
-                raise self.refusal(f"it has no tokenizer ({', '.join(TOKENIZER_FILES)})")
             self.config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            has_own = (folder / "generation_config.json").is_file()
-            ends = (
-                GenerationConfig.from_pretrained(folder) if has_own else self.config
-            ).eos_token_id
-        self.eos_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
+            self.tokenizer: Any = load_tokenizer(self)
+            self.eos_tokens = self._end_tokens()
         pairs = json.dumps(sorted(self.tokenizer.get_vocab().items()), separators=(",", ":"))
         self.tokenizer_fingerprint = hashlib.sha256(pairs.encode()).hexdigest()
+
+    def _end_tokens(self) -> frozenset[int]:
+        """All that its files name. A config class's default may be a word in this vocabulary."""
+        config, ends = self.config_json(), {self.tokenizer.eos_token_id}
+        for fields in (self.read_json("generation_config.json"), config, config.get("text_config")):
+            named = (fields or {}).get("eos_token_id")
+            ends.update(named if isinstance(named, list) else [named])
+        return frozenset(token for token in ends if token is not None and token >= 0)

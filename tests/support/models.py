@@ -67,13 +67,16 @@ def config_of(family, **changes):
 
 
 def byte_tokenizer(*, reverse=False, template=TEMPLATE):
-    """One token for each byte, and the special token END."""
+    """One token for each byte, and the special token END, which only a config makes an end."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="<end>", chat_template=template
+        tokenizer_object=tokenizer,
+        eos_token=None,  # saved, so that a family's tokenizer class does not add its own
+        extra_special_tokens=["<end>"],
+        chat_template=template,
     )
 
 
