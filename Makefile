@@ -4,7 +4,11 @@ PYTHON ?= python3
 PROMPT ?= Explain in three sentences why the sky is blue.
 BIN := .venv/bin
 KERNELS := $(wildcard kernels/CMakeLists.txt kernels/*/*.h kernels/*/*.cpp kernels/*/*.cu)
-SOURCES := $(filter-out %.txt,$(KERNELS)) $(wildcard tests/*/*.cpp)
+SOURCES := $(filter-out %.txt,$(KERNELS)) $(shell find tests -name '*.cpp')
+RELEASE := $(shell cat tests/release/commit)
+UNIT_TESTS := tests/library tests/drafter tests/verifier tests/telemetry
+# Files run in the order of their names: by count of tests, the slowest would start last.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # Writes the stubs of proto/ under the folder $(1).
 protoc = $(BIN)/python -m grpc_tools.protoc -Iproto \
@@ -13,15 +17,20 @@ protoc = $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/draftwire/v1/*.proto
 
-.PHONY: run test soak baselines check check-install gpu-check format stubs install
+.PHONY: run test test-system models soak baselines check check-install gpu-check format stubs install
 
 run: install
 	$(BIN)/draftwire generate --color "$(PROMPT)"
 
-# Files run in the order of their names: by count of tests, the slowest would start last.
-test: install .venv/references
-	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/pytest --numprocesses 2 --dist loadfile \
-		--no-loadscope-reorder
+test: install
+	$(PYTEST) $(UNIT_TESTS)
+
+# All the other tests: those that start processes, or take long.
+test-system: install .venv/references .venv/releases/$(RELEASE)
+	PATH="$$PATH:$(CURDIR)/.tools/bin" $(PYTEST) $(addprefix --ignore ,$(UNIT_TESTS))
+
+models: install
+	$(BIN)/python -m tests.model_types $(OPTIONS)
 
 soak: install
 	$(BIN)/python -m tests.faults.soak $(OPTIONS)
@@ -38,6 +47,7 @@ check: install
 	$(BIN)/hadolint Dockerfile
 	$(BIN)/buf lint proto
 	$(BIN)/buf format --diff --exit-code proto
+	$(BIN)/buf breaking proto --against tests/release/protos.binpb
 	rm -rf build/stubs && mkdir -p build/stubs
 	$(call protoc,build/stubs)
 	diff -r -x __init__.py -x __pycache__ build/stubs/draftwire/v1 draftwire/v1
@@ -69,3 +79,6 @@ install: .venv/installed
 	rm -rf $@ $@.new
 	$(BIN)/pip install --quiet --no-deps --target $@.new --requirement $<
 	mv $@.new $@
+
+.venv/releases/%: | .venv/installed
+	bash .ci/install-release $*

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-TESTS = ("tests/cuda", "tests/library/ops")
+TESTS = ("tests/library/backends/cuda", "tests/library/sampling")
 
 
 def main(

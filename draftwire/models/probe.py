@@ -62,9 +62,8 @@ def probe(
             found = run([*reversed(range(count))], beside_the_last=True).flip(0)
         if not (found - logits).abs().max() <= TOLERANCE * logits.abs().max():
             raise ValueError("it mixes tokens outside attention, or does not follow position_ids")
-        is_invariant = all(
-            torch.equal(run(rows), found[rows]) for rows in ([count - 1], [0, count // 2, 1])
-        )
+        subsets = [count - 1], [0, 1], [*range(0, count, 4)]
+        is_invariant = all(torch.equal(run(rows), found[rows]) for rows in subsets)
     return Findings(plain.attention, plain.modules, vectors.was_needed, is_invariant)
 
 

@@ -54,8 +54,8 @@ def page(outcomes):
     ]
     return "".join(
         [
-            f"# Model types\n\n`make models` writes this page, from transformers {transformers.__version__}.",
-            " [Models](models.md#what-is-tested) gives the method.\n\n",
+            "# Model types\n\n`make models` writes this page, from transformers",
+            f" {transformers.__version__}.\n[Models](models.md#what-is-tested) says how.\n\n",
             section(
                 "Causal models that match",
                 f"These {len(causal)} of the {len(CAUSAL)} causal types give transformers' logits.",
@@ -100,10 +100,10 @@ def main(
     with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
         for name, outcome in zip(chosen, pool.map(attempt, chosen), strict=True):
             outcomes[name] = outcome
-            is_wrong = isinstance(outcome, str)
-            print(
-                f"{name}: {f'WRONG, {outcome}' if is_wrong else outcome.refusal or outcome.status.name.lower()}"
-            )
+            if isinstance(outcome, str):
+                print(f"{name}: WRONG: {outcome}", flush=True)
+            else:
+                print(f"{name}: {outcome.status.name.lower()} {outcome.refusal}", flush=True)
     if wrong := [name for name, each in outcomes.items() if isinstance(each, str)]:
         sys.exit(f"wrong: {', '.join(wrong)}")
     if check and not types and PAGE.read_text() != page(outcomes):

@@ -19,7 +19,7 @@ from draftwire.models.sharding import Shard
 from draftwire.sampling.tree import Tree
 from draftwire.settings import ModelSettings
 from draftwire.weights.loader import Weights
-from tests.model_types.tiny import TooLargeError, save_random, tiny_config
+from tests.model_types.tiny import NoTinyModelError, save_random, tiny_config
 from tests.support.models import prefill
 
 FIRST, SECOND = list(range(40, 51)), list(range(90, 125))
@@ -54,7 +54,7 @@ def outcome_of(model_type, folder):
         return Outcome(Status.UNTRIED)
     try:
         stock = save_random(tiny_config(model_type), folder)
-    except TooLargeError:
+    except NoTinyModelError:
         return Outcome(Status.UNTRIED)
     runner = ModelRunner(ModelSettings(str(folder), **SMALL))
     for tokens, row in rows_of(runner):

@@ -62,7 +62,7 @@ CHANGES = {
 }
 
 
-class TooLargeError(Exception):
+class NoTinyModelError(Exception):
     pass
 
 
@@ -102,7 +102,7 @@ def save_random(config, folder):
     with torch.device("meta"):
         size = getattr(transformers, kind).from_config(deepcopy(config), **eager).num_parameters()
     if size > 10**8:
-        raise TooLargeError
+        raise NoTinyModelError("it stays too large")
     torch.manual_seed(0)
     model = getattr(transformers, kind).from_config(deepcopy(config), **eager)
     for tensor in model.state_dict().values():  # many start as constants, which would hide a fault
@@ -111,4 +111,9 @@ def save_random(config, folder):
     model.generation_config = transformers.GenerationConfig()
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
-    return getattr(transformers, kind).from_pretrained(folder, dtype=torch.float32, **eager)
+    model, report = getattr(transformers, kind).from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True, **eager
+    )
+    if report["missing_keys"]:
+        raise NoTinyModelError("transformers cannot read what it saved")
+    return model

@@ -21,10 +21,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from typer.main import get_command
 
 import draftwire
-from benchmarks.collector import collecting
 from draftwire import Client, Request, Sampling
 from draftwire_cli.app import app
 from tests.support import services
+from tests.support.collector import collecting
 from tests.support.compose import ROOT, free_ports, wait_until
 from tests.support.models import Zoo
 from tests.support.processes import FREE_PORTS, SMALL_TREES, Service

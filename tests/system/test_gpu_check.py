@@ -40,6 +40,8 @@ def test_a_wrong_kernel_fails_it(tmp_path):
     kernel = tmp_path / "kernels/portable/distribution.h"
     kernel.write_text(kernel.read_text().replace("(logits[i] >= cut) &", "(logits[i] > cut) &"))
     result = gpu_check(tmp_path)
-    assert "FAILED tests/cuda/test_ops.py::test_each_format_matches" in result.stdout
+    assert (
+        "FAILED tests/library/backends/cuda/test_ops.py::test_each_format_matches" in result.stdout
+    )
     assert "gpu-check FAILED: the tests" in result.stderr
     assert result.returncode

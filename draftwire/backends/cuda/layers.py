@@ -26,7 +26,7 @@ def add_and_norm(
     out = residual.new_empty((rows if norm else 0, width), dtype=dtype)
     norms = (*(delta_norm or NO_NORM), *(norm or NO_NORM), out if norm else None)
     block = triton.next_power_of_2(width)
-    _add_and_norm[rows,](residual, delta, *norms, width, block, num_warps=8)
+    _add_and_norm[rows,](residual, delta, *norms, width, block, num_warps=8 if block < 4096 else 16)
     return out
 
 

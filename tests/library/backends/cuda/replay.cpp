@@ -5,7 +5,7 @@
 #include <list>
 #include <string>
 
-#include "../support/host_gpu.cpp"
+#include "../../../support/host_gpu.cpp"
 
 int main(int count, char** words) {
   std::list<std::vector<char>> tensors;

@@ -2,7 +2,7 @@
 #include <map>
 #include <string>
 
-#include "../support/host_gpu.cpp"
+#include "../../../support/host_gpu.cpp"
 
 namespace {
 

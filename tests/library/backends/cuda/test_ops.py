@@ -1,4 +1,4 @@
-"""The CUDA kernels as torch ops. tests/library/ops holds them to their reference."""
+"""The CUDA kernels as torch ops. tests/library/sampling holds them to their reference."""
 
 import pytest
 import torch

@@ -12,11 +12,11 @@ from tests.support import host_gpu as host
 from tests.support.cuda import launch_of
 
 pytestmark = pytest.mark.host_only
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[4]
 
 
 def build(root, folder, sanitizer):
-    source, flag = root / "tests/cuda/replay.cpp", f"-fsanitize={sanitizer}"
+    source, flag = root / "tests/library/backends/cuda/replay.cpp", f"-fsanitize={sanitizer}"
     flags = (flag, "-fno-sanitize-recover=all", "-O1")
     return host.build(source, folder / "replay", torch.float32, *flags, lanes=4)
 
@@ -42,7 +42,7 @@ def test_the_sanitizers_find_nothing(gpu, monkeypatch, tmp_path, sanitizer):
 
 
 def test_a_missing_barrier_is_found(gpu, monkeypatch, tmp_path):
-    for folder in ("kernels", "tests/support", "tests/cuda"):
+    for folder in ("kernels", "tests/support", "tests/library/backends/cuda"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     rule = tmp_path / "kernels/portable/verify.h"
     rule.write_text(rule.read_text().replace("block.sync();", ""))

@@ -19,8 +19,9 @@ OPS = ["probabilities", "verify", "move_kv"]
 POINTERS = {torch.int32: {"int", "Settings", "Outcome"}, torch.float32: {"float"}}
 SMALLEST_SHARED_MEMORY = 99 * 1024  # for one block, on sm_86 and sm_89
 TRITON_KERNELS = ["_rotate_and_store", "_attend_partition", "_merge", "_activate"]
-TRITON_KERNELS += ["_add_and_norm"] * 3  # a norm, a sum, and both
-MORE_KERNELS = {"Qwen3-30B-A3B": ["_group", "_multiply", "_multiply"]}
+TRITON_KERNELS += ["_add_and_norm"] * 2  # a norm, and a sum with a norm
+DENSE_KERNELS = ["_add_and_norm"]  # the sum after a fused MLP
+MLP_KERNELS = {"Qwen3-30B-A3B": ["_group", "_multiply", "_multiply"]}
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
@@ -59,13 +60,13 @@ def test_the_scratch_memory_is_what_the_kernels_expect():
 
 @pytest.mark.parametrize("capability", [80, 90], ids=["sm_80", "sm_90"])
 def test_triton_compiles_each_kernel_once_for_all_buckets_with_no_spills(capability, tmp_path):
-    command = [sys.executable, "-m", "tests.cuda.compile_triton", str(capability)]
+    command = [sys.executable, "-m", "tests.library.backends.cuda.compile_triton", str(capability)]
     compiler = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     report = json.loads(subprocess.check_output(command, env=compiler))
     assert report
     for model, kernels in report.items():
         found = Counter(each["kernel"] for each in kernels)
-        assert found == Counter(TRITON_KERNELS + MORE_KERNELS.get(model, [])), model
+        assert found == Counter(TRITON_KERNELS + MLP_KERNELS.get(model, DENSE_KERNELS)), model
         for each in kernels:
             assert each["spilled"] == 0, (model, each)
             assert each["shared"] <= SMALLEST_SHARED_MEMORY, (model, each)
