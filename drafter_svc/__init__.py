@@ -1,1 +1,1 @@
-"""The drafter service: guesses token trees for a verifier."""
+"""The drafter service: proposes token trees for a verifier."""

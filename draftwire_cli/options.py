@@ -23,7 +23,7 @@ Raw = Annotated[bool, Option("--raw", help="Continue the text as it is, with no 
 class DraftingOptions:
     method: Annotated[
         Method | None,
-        Option(help="How tokens are guessed. By default, what the draft is, or with none, suffix."),
+        Option(help="How tokens are drafted. By default, what the draft is, or with none, suffix."),
     ] = None
     lookup: Annotated[
         bool, Option(help="Let a draft model's trees also follow repeats in the text.")

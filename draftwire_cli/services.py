@@ -79,7 +79,7 @@ def drafter(
     dialling: DiallingOptions,
     client_ca: ClientCa = None,
 ) -> None:
-    """Guess tokens for one verifier or several."""
+    """Draft tokens for one verifier or several."""
     target = ModelSettings(model, target_revision) if model else None
     settings = drafting.settings(replace(draft, name=draft_model), target)
     tls = serving_tls(dialling.tls_cert, dialling.tls_key, client_ca)

@@ -41,7 +41,7 @@ def main(
     short = [each for each in encoded if len(each) <= LONGEST_PROMPT]
     held_out = short[::HELD_OUT]
     training = sorted((each for each in short if each not in held_out), key=len)
-    taps = 2, config.num_hidden_layers // 2, config.num_hidden_layers - 3
+    aux_layers = 2, config.num_hidden_layers // 2, config.num_hidden_layers - 3
 
     def say(text: str) -> None:
         print(f"{time.process_time() / 60:5.1f} CPU minutes: {text}", flush=True)
@@ -49,15 +49,19 @@ def main(
     data: list[Answer] = []
     for start in range(0, len(training), PROMPTS_AT_ONCE):
         some = training[start : start + PROMPTS_AT_ONCE]
-        data += answers(target, some, taps, samples=samples, temperature=0.9, max_tokens=max_tokens)
+        data += answers(
+            target, some, aux_layers, samples=samples, temperature=0.9, max_tokens=max_tokens
+        )
         say(f"{sum(len(a.tokens) - a.prompt_length for a in data)} tokens in {len(data)} answers")
-    tests = [*answers(target, held_out, taps, samples=1, temperature=0, max_tokens=max_tokens)]
+    tests = [
+        *answers(target, held_out, aux_layers, samples=1, temperature=0, max_tokens=max_tokens)
+    ]
 
-    head = Head(target, taps, commonest_tokens(data, draft_vocab))
+    head = Head(target, aux_layers, commonest_tokens(data, draft_vocab))
 
     def report(epoch: int, loss: float) -> None:
         hits = [hit for each in tests for hit in first_guesses(head, each)]
-        say(f"epoch {epoch}, loss {loss:.2f}, held-out first guesses {sum(hits) / len(hits):.3f}")
+        say(f"epoch {epoch}, loss {loss:.2f}, held-out first tokens {sum(hits) / len(hits):.3f}")
 
     fit(head, data, epochs=epochs, batch=4, rate=1.5e-3, report=report)
     head.save(folder)

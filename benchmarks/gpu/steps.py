@@ -36,7 +36,7 @@ def measure(gpu: Gpu, settings: ModelSettings, context: int, repeats: int) -> It
         return run
 
     # A step reads one row of an embedding table that is not also the head, and all else whole.
-    # That overstates what a mixture of experts reads.
+    # That overstates what an MoE model reads.
     model, held = runner.model, Format(runner.dtype)
     table = model.embedding.stored
     unread = 0 if model.config.tie_word_embeddings else held.held_bytes(table.shape)

@@ -24,7 +24,7 @@ groups:
         annotations:
           summary: No drafter is attached, so decoding is plain.
 
-      # The planner rests a drafter that does not pay, so a collapse leaves few drafts to count.
+      # The planner backs off from a drafter that does not pay, so a collapse leaves few drafts to count.
       - alert: DraftwireAcceptanceCollapse
         expr: |
           1 + increase(draftwire_spec_decode_num_accepted_tokens_total[30m])

@@ -12,7 +12,7 @@ from draftwire.sampling.tree import Tree
 class Drafter(ABC):
     """A drafting method. It runs on the model thread, and knows nothing of the stream."""
 
-    tokenizer: Any = None  # without one, it guesses with no regard to a grammar
+    tokenizer: Any = None  # without one, it drafts with no regard to a grammar
     tokenizer_fingerprint = ""
     features: FeatureNeeds | None = None
     hardware: tuple[str, ...] = ()  # as in the hello

@@ -1,4 +1,4 @@
-"""`suffix` and `ngram`: guesses that a sequence repeats itself. They need no model."""
+"""`suffix` and `ngram`: drafts from where a sequence repeats itself. They need no model."""
 
 from drafter_svc.methods.base import Drafter
 from drafter_svc.settings import LookupSettings, TreeLimits

@@ -1,4 +1,4 @@
-"""What a drafter learns as it goes: how often its guesses come true, and what a pass takes."""
+"""What a drafter learns as it goes: how often its candidates are right, and what a pass takes."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from drafter_svc.tree.builder import Candidates
 from draftwire.sampling.settings import Sampling
 
 PRIOR = 3.0  # as if this many hits had been foretold exactly
-MEMORY = 0.995  # for each guess of the same kind
+MEMORY = 0.995  # for each candidate of the same kind
 UNTESTED_MEMORY = 0.95  # or a kind too poor to be sent would never be tested again
 MOST_CERTAIN = 0.99
 RANKS = 3  # later siblings are of the last one's kind
@@ -16,7 +16,7 @@ Kind = tuple[object, ...]
 
 
 class Calibration:
-    """Scales a guess's chance by the hits that its kind has had, over those foretold for it.
+    """Scales a candidate's chance by the hits that its kind has had, over those predicted.
 
     It knows only earlier verdicts, so it cannot tie a node's score to the node's own token.
     """
@@ -33,11 +33,11 @@ class Calibration:
         ]
 
     def learn(self, candidates: Candidates, sampling: Sampling, count: int, token: int) -> None:
-        """The first `count` guesses were put to the test, and `token` came."""
+        """The first `count` candidates were put to the test, and `token` came."""
         kinds = _kinds(candidates, sampling, max(count, RANKS))
-        for rank, (guess, (kind, chance)) in enumerate(zip(candidates.tokens, kinds, strict=False)):
+        for rank, (own, (kind, chance)) in enumerate(zip(candidates.tokens, kinds, strict=False)):
             if rank < count:
-                self._hits[kind] = MEMORY * self._hits[kind] + (guess == token)
+                self._hits[kind] = MEMORY * self._hits[kind] + (own == token)
                 self._foretold[kind] = MEMORY * self._foretold[kind] + chance
             else:
                 self._hits[kind] *= UNTESTED_MEMORY

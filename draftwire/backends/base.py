@@ -19,7 +19,7 @@ from draftwire.settings import Dtype
 from draftwire.weights.formats import Encoded, Format
 
 Kernel = Callable[[Tensor], Tensor]  # from [rows, inputs] to [rows, outputs]
-Angles = tuple[Tensor, Tensor]  # RoPE's cosines and sines, each [1, rows, how much of a head turns]
+Angles = tuple[Tensor, Tensor]  # RoPE's cosines and sines, each [1, rows, rotary_dim]
 # Takes rows, each one's experts [rows, top_k], and what lies between an expert's two products.
 # Gives [rows * top_k, width].
 ExpertsKernel = Callable[[Tensor, Tensor, Kernel], Tensor]

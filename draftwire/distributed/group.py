@@ -30,10 +30,10 @@ class Group:
             dist.init_process_group(
                 "gloo", timeout=MEETING, world_size=rank.count, rank=rank.index, store=_store(rank)
             )
-            self._pulse = dist.new_group(backend="gloo", timeout=SILENCE)
+            self._heartbeat = dist.new_group(backend="gloo", timeout=SILENCE)
             self._words = self._tensors = dist.new_group(backend="gloo", timeout=FOREVER)
         rank.has_joined = True
-        threading.Thread(target=self._beat, name="pulse", daemon=True).start()
+        threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
         if len({*self.all_gather(device.type)}) > 1:
             raise StartupError("some ranks have a GPU and some have not: give each --device")
         if self._on_gpu:
@@ -77,7 +77,7 @@ class Group:
         """Finds a dead rank even while this one is idle, or is stuck in NCCL."""
         with suppress(RankLostError), self._talking():
             while True:
-                dist.barrier(self._pulse)
+                dist.barrier(self._heartbeat)
                 time.sleep(BEAT_SECONDS)
 
     @contextmanager

@@ -28,7 +28,7 @@ def embed(
 def join_logits(group: Group, vocab_size: int, own: Tensor) -> Tensor:
     """Rank 0 gets [rows, vocab], and the others zeros, which they do not use."""
     if not (parts := group.gather(own)):
-        return own.new_zeros(()).expand(len(own), vocab_size)
+        return own.new_zeros((len(own), vocab_size))
     logits = own.new_empty((len(own), vocab_size))
     for index, part in enumerate(parts):
         tokens = vocabulary_of(vocab_size, index, len(parts))

@@ -85,9 +85,11 @@ class CausalModel(Model):
         return not any(re.search(pattern, name) for pattern in ignored)
 
     def load(self, loader: Loader) -> None:
-        absorbed = {part for e in self.layers if isinstance(e, FusedLayer) for part in e.parts()}
+        in_fused_layers = {
+            part for e in self.layers if isinstance(e, FusedLayer) for part in e.parts()
+        }
         for operation in self.operations:
-            if operation not in absorbed:
+            if operation not in in_fused_layers:
                 operation.load(loader)
         if self._found.needs_whole_vectors and loader.backend.device.type == "cpu":
             self._mode = WholeVectors

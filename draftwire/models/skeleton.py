@@ -57,7 +57,7 @@ def compute_buffers(model: Any) -> None:
 
 
 def context_of(config: Any) -> int:
-    """Long RoPE turns every position anew once a sequence outgrows its first length."""
+    """Long RoPE changes the angle of every position once a sequence outgrows its first length."""
     ropes = getattr(config, "rope_parameters", None) or {}
     lengths = [
         rope["original_max_position_embeddings"]

@@ -8,7 +8,7 @@ from draftwire.sampling.settings import Sampling
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
-    """The verifier holds the target to these, and a drafter follows them so as to guess well."""
+    """The verifier holds the target to these, and a drafter follows them so as to draft well."""
 
     sampling: Sampling = field(default_factory=Sampling)
     sample_index: int = 0

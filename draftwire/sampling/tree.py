@@ -1,4 +1,4 @@
-"""A tree of guessed tokens, and the checks that it passes before it reaches a kernel."""
+"""A tree of draft tokens, and the checks that it passes before it reaches a kernel."""
 
 import math
 from collections import defaultdict

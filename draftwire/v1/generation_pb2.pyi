@@ -94,8 +94,8 @@ class GenerateRequest(_message.Message):
     """Asks for profile in the last response."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
-        """A conversation, oldest turn first, laid out by the model's chat template. The answer is the
-        assistant's next turn.
+        """A conversation, oldest message first, laid out by the model's chat template. The answer is the
+        assistant's next message.
         """
 
     @_builtins.property
@@ -239,7 +239,7 @@ Global___Guide: _TypeAlias = Guide  # noqa: Y015
 
 @_typing.final
 class Message(_message.Message):
-    """One turn of a chat."""
+    """One message of a chat."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -395,7 +395,7 @@ class GenerateResponse(_message.Message):
     begin a stop string waits until it cannot. Special tokens and end tokens have no text.
     """
     from_draft: _builtins.bool
-    """Whether these tokens were guessed by a drafter, and accepted."""
+    """Whether these tokens were proposed by a drafter, and accepted."""
     finish_reason: Global___FinishReason.ValueType
     """Set in the sample's last response only."""
     sample_index: _builtins.int
@@ -462,7 +462,7 @@ class Profile(_message.Message):
     forward_seconds: _builtins.float
     """The target's passes."""
     verify_seconds: _builtins.float
-    """Shaping and sampling."""
+    """Logits processors and sampling."""
     early_steps: _builtins.int
     """Steps whose tree was drafted ahead of the verdict before."""
     @_builtins.property

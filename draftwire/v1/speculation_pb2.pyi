@@ -221,7 +221,7 @@ class VerifierEvent(_message.Message):
     """Names the sequence from its open to its close, and is never used again on this stream."""
     traceparent: _builtins.str
     """The W3C trace context under which the drafter may report its work, or empty if none is wanted.
-    With an open it is the request's, for the catching up. With a verdict or a close it is that of
+    With an open it is the request's, for the prefill. With a verdict or a close it is that of
     the step that has just run, for the tree that it used: only by then is it known to be kept.
     """
     @_builtins.property
@@ -277,7 +277,7 @@ class DrafterEvent(_message.Message):
     """Of no one sequence: how many it now has open for other verifiers. Until it says, none."""
     @_builtins.property
     def ready(self) -> Global___Ready:
-        """The drafter has caught up."""
+        """The drafter has prefilled the sequence."""
 
     @_builtins.property
     def tree(self) -> Global___Tree:
@@ -500,7 +500,7 @@ class Ready(_message.Message):
 
     SECONDS_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
-    """How long the drafter spent catching up on the sequence."""
+    """How long the drafter spent prefilling the sequence."""
     def __init__(
         self,
         *,
@@ -533,7 +533,7 @@ Global___Decline: _TypeAlias = Decline  # noqa: Y015
 
 @_typing.final
 class Tree(_message.Message):
-    """Guessed continuations, as parallel arrays with one entry per node. It may be empty.
+    """Proposed continuations, as parallel arrays with one entry per node. It may be empty.
     Parents precede their children, and siblings differ and stand in the order they were drawn.
     """
 

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class SpeculationServiceStub:
-    """Lets a drafter guess tokens for a verifier.
+    """Lets a drafter propose tokens to a verifier.
     """
 
     def __init__(self, channel):
@@ -43,7 +43,7 @@ class SpeculationServiceStub:
 
 
 class SpeculationServiceServicer:
-    """Lets a drafter guess tokens for a verifier.
+    """Lets a drafter propose tokens to a verifier.
     """
 
     def Speculate(self, request_iterator, context):
@@ -51,7 +51,7 @@ class SpeculationServiceServicer:
         Then, for each sequence:
 
         verifier: open, then features if asked for and a verdict after every step, and at last close
-        drafter:  ready once it has caught up, then one tree for each verdict with a node budget
+        drafter:  ready once it has prefilled, then one tree for each verdict with a node budget
 
         A tree may come before its verdict: see Verdict.early_trees.
 
@@ -87,7 +87,7 @@ def add_SpeculationServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class SpeculationService:
-    """Lets a drafter guess tokens for a verifier.
+    """Lets a drafter propose tokens to a verifier.
     """
 
     @staticmethod

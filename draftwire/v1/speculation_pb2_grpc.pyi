@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class SpeculationServiceStub:
-    """Lets a drafter guess tokens for a verifier."""
+    """Lets a drafter propose tokens to a verifier."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -38,7 +38,7 @@ class SpeculationServiceStub:
     Then, for each sequence:
 
       verifier: open, then features if asked for and a verdict after every step, and at last close
-      drafter:  ready once it has caught up, then one tree for each verdict with a node budget
+      drafter:  ready once it has prefilled, then one tree for each verdict with a node budget
 
     A tree may come before its verdict: see Verdict.early_trees.
 
@@ -56,7 +56,7 @@ class SpeculationServiceStub:
 
 @_typing.type_check_only
 class SpeculationServiceAsyncStub(SpeculationServiceStub):
-    """Lets a drafter guess tokens for a verifier."""
+    """Lets a drafter propose tokens to a verifier."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Speculate: _aio.StreamStreamMultiCallable[_speculation_pb2.SpeculateRequest, _speculation_pb2.SpeculateResponse]  # type: ignore[assignment]
@@ -64,7 +64,7 @@ class SpeculationServiceAsyncStub(SpeculationServiceStub):
     Then, for each sequence:
 
       verifier: open, then features if asked for and a verdict after every step, and at last close
-      drafter:  ready once it has caught up, then one tree for each verdict with a node budget
+      drafter:  ready once it has prefilled, then one tree for each verdict with a node budget
 
     A tree may come before its verdict: see Verdict.early_trees.
 
@@ -81,7 +81,7 @@ class SpeculationServiceAsyncStub(SpeculationServiceStub):
     """
 
 class SpeculationServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Lets a drafter guess tokens for a verifier."""
+    """Lets a drafter propose tokens to a verifier."""
 
     @_abc_1.abstractmethod
     def Speculate(
@@ -93,7 +93,7 @@ class SpeculationServiceServicer(metaclass=_abc_1.ABCMeta):
         Then, for each sequence:
 
           verifier: open, then features if asked for and a verdict after every step, and at last close
-          drafter:  ready once it has caught up, then one tree for each verdict with a node budget
+          drafter:  ready once it has prefilled, then one tree for each verdict with a node budget
 
         A tree may come before its verdict: see Verdict.early_trees.
 

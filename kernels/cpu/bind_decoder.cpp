@@ -97,10 +97,11 @@ void apply_layer(const DecoderLayer& layer, const Output& hidden,
   const auto all_reduce = adder(exchange, hidden);
   if (!rotary) return layer.apply(hidden.data(), {}, layout, pages, all_reduce);
   const auto& [cos, sin] = *rotary;
-  const size_t turned = cos.shape(1);
-  require(turned <= head_dim && has_shape(cos, {rows, turned}) && has_shape(sin, {rows, turned}),
+  const size_t rotary_dim = cos.shape(1);
+  require(rotary_dim <= head_dim && has_shape(cos, {rows, rotary_dim}) &&
+              has_shape(sin, {rows, rotary_dim}),
           "cos and sin must be [rows, at most head_dim]");
-  layer.apply(hidden.data(), {cos.data(), sin.data(), int(turned)}, layout, pages, all_reduce);
+  layer.apply(hidden.data(), {cos.data(), sin.data(), int(rotary_dim)}, layout, pages, all_reduce);
 }
 
 }  // namespace

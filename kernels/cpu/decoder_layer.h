@@ -50,7 +50,7 @@ struct DecoderLayer {
     qkv.apply(in, rows, out);
     if (query_norm) query_norm->apply_to_heads(out, rows, stride, shape.heads);
     if (key_norm) key_norm->apply_to_heads(out + output.inputs, rows, stride, pages.kv_heads);
-    if (angles.turned)
+    if (angles.rotary_dim)
       rotate(out, rows, stride, shape.heads + pages.kv_heads, pages.head_dim, angles);
     attend(out, layout, pages, shape, in);
     output.apply(in, rows, out);

@@ -91,9 +91,10 @@ void add(const float* x, int rows, int width, float* sum) {
 }
 
 void rotate(float* x, int rows, int row_stride, int heads, int head_dim, Angles angles) {
-  const int half = angles.turned / 2;
+  const int half = angles.rotary_dim / 2;
   each_row(rows, heads * head_dim, [=](size_t row) {
-    const float *c = angles.cos + row * angles.turned, *s = angles.sin + row * angles.turned;
+    const float *c = angles.cos + row * angles.rotary_dim,
+                *s = angles.sin + row * angles.rotary_dim;
     for (int head = 0; head < heads; ++head) {
       float *first = x + row * row_stride + head * head_dim, *second = first + half;
       for (int i = 0; i < half; ++i) {

@@ -45,11 +45,11 @@ inline float soft_capped(float x, float cap) {
 // sum += x, both [rows, width].
 void add(const float* x, int rows, int width, float* sum);
 
-// Rotates the first `turned` elements of the first `heads` heads of each row in place, pairing
-// element i with i + turned / 2. cos and sin are [rows, turned].
+// Rotates the first `rotary_dim` elements of the first `heads` heads of each row in place, pairing
+// element i with i + rotary_dim / 2. cos and sin are [rows, rotary_dim].
 struct Angles {
   const float *cos, *sin;
-  int turned;  // 0 for no RoPE
+  int rotary_dim;  // 0 for no RoPE
 };
 void rotate(float* x, int rows, int row_stride, int heads, int head_dim, Angles angles);
 

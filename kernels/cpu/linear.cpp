@@ -177,7 +177,7 @@ const float* pack(const float* x, int rows, int inputs) {
 }
 
 // Several tiles reuse the weights from cache, and arithmetic binds. Each fetches its share of the
-// weights that come next. A sum rests in memory between spans, which changes no bit.
+// weights that come next. A sum waits in memory between spans, which changes no bit.
 template <bool Packed, class Slice>
 void reuse(const Product& product, const Slice* slices, int rows, int first, int end) {
   const int tiles = ceil_div(rows, kTileRows), inputs = product.inputs;

@@ -48,7 +48,7 @@ class CudaBlock {
     return across_lanes(exchange(mine, shared_.integers), Larger());
   }
 
-  // Each warp takes one stretch of slots, and its lanes write side by side.
+  // Each warp takes one range of slots, and its lanes write side by side.
   template <class Keep, class Put>
   PORTABLE int gather(int n, Keep keep, Put put) {
     const int mine = fold_warp(n, 0, keep, Plus()), theirs = exchange(mine, shared_.integers);

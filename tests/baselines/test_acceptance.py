@@ -157,7 +157,7 @@ def test_a_broken_rollback_trips_its_baseline(bench, case, damage):
 
 def test_served_first_tokens_agree_with_the_trainers_own_figure(bench):
     prompts, options = bench.setup("eagle3")[2], {"samples": 1, "temperature": 0, "max_tokens": 26}
-    own = answers(stock(bench.tiny), prompts, trained.TAPS, **options)
+    own = answers(stock(bench.tiny), prompts, trained.AUX_IDS, **options)
     expected = served_share([first_guesses(bench.eagle3[1], each) for each in own], max_tokens=26)
     usage = bench.usage("eagle3", fixed(1, 1), SAMPLINGS["greedy"])
     assert usage.acceptance_length - 1 == pytest.approx(expected, abs=0.01)

@@ -22,7 +22,7 @@ PARTS = [
     ["waits by ", "sleeps under ", "circles "],
     ["flat rocks. ", "old willows. ", "grey bridges. ", "deep pools. "],
 ]
-BYTES, LENGTH, BLOCK, TAPS = byte_tokenizer(), 40, 5, (0, 1)
+BYTES, LENGTH, BLOCK, AUX_IDS = byte_tokenizer(), 40, 5, (0, 1)
 
 
 def texts(count, seed, length=LENGTH):
@@ -71,8 +71,8 @@ def eagle3(target):
     """With the trainer of benchmarks/eagle3. Returns the folder, and the head in torch."""
     torch.manual_seed(0)
     options = {"samples": 4, "temperature": 1, "max_tokens": 30}
-    data = [*answers(stock(target), texts(40, 0, 8).tolist(), TAPS, **options)]
-    head = Head(stock(target), TAPS, commonest_tokens(data, 64))
+    data = [*answers(stock(target), texts(40, 0, 8).tolist(), AUX_IDS, **options)]
+    head = Head(stock(target), AUX_IDS, commonest_tokens(data, 64))
     fit(head, data, epochs=6, batch=8, rate=0.01)
     head.save(folder := drafts.new_folder(target))
     return str(folder), head.bfloat16().float()

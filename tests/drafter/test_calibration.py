@@ -5,20 +5,20 @@ from drafter_svc.tree.calibration import Calibration
 from draftwire import Sampling
 
 GREEDY, SAMPLED = Sampling(temperature=0), Sampling()
-GUESSES = Candidates([5, 6], [0.4, 0.3])
+CANDIDATES = Candidates([5, 6], [0.4, 0.3])
 
 
 def test_chances_approach_how_often_guesses_of_their_kind_came_true():
     calibration = Calibration()
     for token in [5, 5, 5, 5, 5, 5, 5, 6, 0, 0] * 100:
-        calibration.learn(GUESSES, GREEDY, 2, token)
-    assert calibration.chances(GUESSES, GREEDY, 2) == pytest.approx([0.7, 0.1], abs=0.02)
-    assert calibration.chances(GUESSES, SAMPLED, 2) == pytest.approx(GUESSES.chances)
+        calibration.learn(CANDIDATES, GREEDY, 2, token)
+    assert calibration.chances(CANDIDATES, GREEDY, 2) == pytest.approx([0.7, 0.1], abs=0.02)
+    assert calibration.chances(CANDIDATES, SAMPLED, 2) == pytest.approx(CANDIDATES.chances)
 
 
 def test_a_kind_that_is_too_poor_to_be_sent_gets_another_chance():
     calibration = Calibration()
     for tested, most, least in (1, 0.02, 0), (0, 0.4, 0.3):
         for _ in range(200 + 300 * tested):
-            calibration.learn(GUESSES, SAMPLED, tested, 0)
-        assert least < calibration.chances(GUESSES, SAMPLED, 1)[0] < most
+            calibration.learn(CANDIDATES, SAMPLED, tested, 0)
+        assert least < calibration.chances(CANDIDATES, SAMPLED, 1)[0] < most

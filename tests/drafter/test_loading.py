@@ -19,7 +19,7 @@ from tests.support.drafts import drafter_for
 from tests.support.lockstep import Lockstep, greedy
 from tests.support.models import edit_config, edit_weights, stock
 
-TAPS = "eagle_aux_hidden_state_layer_ids"
+AUX_IDS = "eagle_aux_hidden_state_layer_ids"
 
 
 @pytest.fixture
@@ -39,19 +39,21 @@ def test_the_method_is_detected_and_may_be_named_but_not_contradicted(zoo, metho
 
 
 @pytest.mark.parametrize(
-    ("options", "given", "taps"),
+    ("options", "given", "aux_layers"),
     [
         ({}, (), (2, 4, 5)),
-        ({TAPS: [1, 3, 4]}, (), (1, 3, 4)),
-        ({"flat": True, TAPS: [1, 3, 4]}, (), (2, 4, 5)),
-        ({"flat": True, "eagle_config": {TAPS: [3, 6, 8]}}, (), (3, 6, 8)),
-        ({"flat": True, TAPS: [1, 3, 4]}, (1, 3, 4), (1, 3, 4)),
+        ({AUX_IDS: [1, 3, 4]}, (), (1, 3, 4)),
+        ({"flat": True, AUX_IDS: [1, 3, 4]}, (), (2, 4, 5)),
+        ({"flat": True, "eagle_config": {AUX_IDS: [3, 6, 8]}}, (), (3, 6, 8)),
+        ({"flat": True, AUX_IDS: [1, 3, 4]}, (1, 3, 4), (1, 3, 4)),
     ],
     ids=["default", "speculators", "flat-from-one", "flat-nested", "overridden"],
 )
-def test_eagle3s_layer_numbers_are_read_as_their_layout_means_them(target, options, given, taps):
+def test_eagle3s_layer_numbers_are_read_as_their_layout_means_them(
+    target, options, given, aux_layers
+):
     drafter = drafter_for(target, drafts.eagle3(target, **options), feature_layers=given)
-    assert drafter.features.layers == taps
+    assert drafter.features.layers == aux_layers
 
 
 def test_dflash_spreads_its_taps_if_it_names_none(target):
@@ -77,7 +79,7 @@ DAMAGE = {
         drafts.eagle3,
         edit_weights({"norm.weight": torch.ones(54, dtype=torch.int8)}),
     ),
-    r"fc.weight is \[54, 162\]": (drafts.eagle3, edit_config(**{TAPS: [1, 2]})),
+    r"fc.weight is \[54, 162\]": (drafts.eagle3, edit_config(**{AUX_IDS: [1, 2]})),
     "another target: its hidden size is 60": (drafts.eagle3, layers(hidden_size=60)),
     "another target: its vocabulary size is 300": (drafts.eagle3, layers(vocab_size=300)),
     "another target: its layer count is 36": (drafts.dflash, edit_config(num_target_layers=36)),
@@ -85,7 +87,7 @@ DAMAGE = {
         drafts.eagle3,
         edit_config(speculators_config=VERIFIER),
     ),
-    r"states after \[1, 2, 9\] layers": (drafts.eagle3, edit_config(**{TAPS: [1, 2, 9]})),
+    r"states after \[1, 2, 9\] layers": (drafts.eagle3, edit_config(**{AUX_IDS: [1, 2, 9]})),
     "layers are of type gemma2": (drafts.eagle3, layers(model_type="gemma2")),
     "speculators_model_type is dspark": (
         drafts.dflash,

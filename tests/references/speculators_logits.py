@@ -34,8 +34,10 @@ def load_target(name):
 
 def features(draft, target, tokens, rows):
     """Of all but the last token, rounded as on the wire, and padded with zeros."""
-    tapped = torch.cat([states(target, tokens[:-1])[tap] for tap in draft.target_layer_ids], -1)
-    return torch.nn.functional.pad(tapped.bfloat16().float(), (0, 0, 0, rows - tapped.shape[1]))
+    aux = torch.cat(
+        [states(target, tokens[:-1])[aux_layer] for aux_layer in draft.target_layer_ids], -1
+    )
+    return torch.nn.functional.pad(aux.bfloat16().float(), (0, 0, 0, rows - aux.shape[1]))
 
 
 def eagle3(draft, target, tokens, path):

@@ -26,15 +26,18 @@ FAVOURING = replace(GREEDY, logit_bias=dict.fromkeys((1, 2, 4), 100))
 WINDOWED = {"sliding_window": 6, "use_sliding_window": True, "num_hidden_layers": 2}
 WINDOWED["layer_types"] = ["sliding_attention", "full_attention"]
 SCALED = {"rope_theta": 300.0, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
-TAPS = "eagle_aux_hidden_state_layer_ids"
+AUX_IDS = "eagle_aux_hidden_state_layer_ids"
 HEADS = {
     "eagle3": (drafts.eagle3, {}),
     "eagle3-whole-vocabulary-own-embedding": (
         drafts.eagle3,
         {"reduced": False, "own_embedding": True, "norm_before_residual": True},
     ),
-    "eagle3-two-taps-normed-together": (drafts.eagle3, {TAPS: [5, 0], "norm_before_fc": True}),
-    "eagle3-normed-taps-and-output": (
+    "eagle3-two-aux-layers-normed-together": (
+        drafts.eagle3,
+        {AUX_IDS: [5, 0], "norm_before_fc": True},
+    ),
+    "eagle3-normed-aux-layers-and-output": (
         drafts.eagle3,
         {"fc_norm": True, "norm_output": True, "layers": SCALED | {"attention_bias": True}},
     ),
@@ -47,7 +50,7 @@ HEADS = {
         drafts.dflash,
         {"reduced": True, "sample_from_anchor": True},
     ),
-    "dflash-windowed": (drafts.dflash, {"layers": WINDOWED, "taps": (1, 4, 6)}),
+    "dflash-windowed": (drafts.dflash, {"layers": WINDOWED, "aux_layers": (1, 4, 6)}),
     "dflash-windowed-both-ways": (
         drafts.dflash,
         {"layers": WINDOWED, "sliding_window_non_causal": True},
@@ -113,7 +116,7 @@ def test_a_head_gives_the_logits_of_speculators(heads, name):
     assert_agree(ours, theirs)
 
 
-@pytest.mark.parametrize("name", ["eagle3", "eagle3-normed-taps-and-output", "dflash"])
+@pytest.mark.parametrize("name", ["eagle3", "eagle3-normed-aux-layers-and-output", "dflash"])
 def test_a_head_in_its_first_layout_gives_the_same(target, heads, name):
     make, options = HEADS[name]
     assert torch.equal(drafted_rows(target, make(target, flat=True, **options))[1], heads[name][0])

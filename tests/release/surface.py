@@ -239,12 +239,12 @@ def _running(zoo, folder):
 
 
 def drafted(client, drafter, request):
-    """Repeats the request until the drafter has joined in, and gives that answer."""
+    """Repeats the request until the drafter has had tokens accepted, and gives that answer."""
 
     def attempt():
         assert drafter.process.poll() is None, drafter.log.read_text()
         answer = client.generate(request)
-        return answer.usage.drafted_steps > 10 and answer
+        return answer.usage.drafted_steps > 10 and answer.usage.accepted_tokens and answer
 
     return wait_until(attempt)
 

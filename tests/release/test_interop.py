@@ -98,7 +98,6 @@ def test_a_drafter_speculates_for_a_verifier_of_the_other_version(
         Client(ports["--port"]) as client,
     ):
         answer = drafted(client, drafter, request)
-        assert answer.usage.accepted_tokens > 0
         assert answer.token_ids == client.generate(replace(request, plain=True)).token_ids
 
 

@@ -92,16 +92,16 @@ def speculators_config(kind, target, layers, size):
 def eagle3(target, *, flat=False, reduced=True, own_embedding=False, layers=None, **options):
     """`flat` is the layout of SafeAILab. The same arguments give the same numbers in either."""
     layers = LAYERS | {"model_type": "llama"} | (layers or {})
-    taps = len(options.get("eagle_aux_hidden_state_layer_ids", "123"))
+    aux_layers = len(options.get("eagle_aux_hidden_state_layer_ids", "123"))
     size = len(DRAFT_IDS) if reduced else VOCAB
-    shapes = {"fc.weight": (WIDTH, taps * WIDTH), "lm_head.weight": (size, WIDTH)}
+    shapes = {"fc.weight": (WIDTH, aux_layers * WIDTH), "lm_head.weight": (size, WIDTH)}
     shapes |= {"norm.weight": (WIDTH,), "layers.0.hidden_norm.weight": (WIDTH,)}
     for index in range(layers["num_hidden_layers"]):
         shapes |= layer_shapes(index, layers, WIDTH if index else 2 * WIDTH)
     if options.get("norm_before_fc"):
-        shapes["input_norm.weight"] = (taps * WIDTH,)
+        shapes["input_norm.weight"] = (aux_layers * WIDTH,)
     if options.get("fc_norm"):
-        shapes |= {f"fc_norm.{tap}.weight": (WIDTH,) for tap in range(taps)}
+        shapes |= {f"fc_norm.{aux_layer}.weight": (WIDTH,) for aux_layer in range(aux_layers)}
     if own_embedding:
         shapes["embed_tokens.weight"] = (VOCAB, WIDTH)
     if flat:
@@ -112,10 +112,10 @@ def eagle3(target, *, flat=False, reduced=True, own_embedding=False, layers=None
     return save(target, config | options, shapes, reduced=reduced)
 
 
-def dflash(target, *, flat=False, reduced=False, taps=(1, 2), layers=None, **options):
+def dflash(target, *, flat=False, reduced=False, aux_layers=(1, 2), layers=None, **options):
     """`flat` is the layout of z-lab. The same arguments give the same numbers in either."""
     layers = LAYERS | {"model_type": "qwen3", "num_hidden_layers": 2} | (layers or {})
-    shapes = {"fc.weight": (WIDTH, len(taps) * WIDTH)}
+    shapes = {"fc.weight": (WIDTH, len(aux_layers) * WIDTH)}
     shapes |= {"norm.weight": (WIDTH,), "hidden_norm.weight": (WIDTH,)}
     for index in range(layers["num_hidden_layers"]):
         shapes |= layer_shapes(index, layers)
@@ -124,10 +124,17 @@ def dflash(target, *, flat=False, reduced=False, taps=(1, 2), layers=None, **opt
     if flat:
         config = layers | {"architectures": ["DFlashDraftModel"], "block_size": 5}
         config["num_target_layers"] = stock(target).config.num_hidden_layers
-        config["dflash_config"] = {"mask_token_id": MASK, "target_layer_ids": [t - 1 for t in taps]}
+        config["dflash_config"] = {
+            "mask_token_id": MASK,
+            "target_layer_ids": [t - 1 for t in aux_layers],
+        }
     else:
         config = speculators_config("dflash", target, layers, len(DRAFT_IDS) if reduced else VOCAB)
-        config |= {"block_size": 5, "mask_token_id": MASK, "aux_hidden_state_layer_ids": [*taps]}
+        config |= {
+            "block_size": 5,
+            "mask_token_id": MASK,
+            "aux_hidden_state_layer_ids": [*aux_layers],
+        }
     return save(target, config | options, shapes, reduced=reduced)
 
 

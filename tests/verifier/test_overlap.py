@@ -149,7 +149,7 @@ def test_a_draft_that_reads_a_token_slower_than_it_gains_one_is_not_asked(
     assert connection.opened == opened
 
 
-def test_a_drafter_that_was_once_slow_to_catch_up_is_tried_again(zoo, monkeypatch):
+def test_a_drafter_that_was_once_slow_to_prefill_is_tried_again(zoo, monkeypatch):
     simulate_a_large_target(monkeypatch)
     monkeypatch.setattr(drafters, "FADING", 0.8)
     pair = Lockstep(zoo.target)

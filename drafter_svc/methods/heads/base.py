@@ -33,7 +33,7 @@ class Track:
 
 
 class HeadDrafter(NeuralDrafter):
-    """Rows from its own guesses are always dropped: accepted ones come back as real features."""
+    """Rows from its own predictions are always dropped: accepted ones come back as features."""
 
     features: FeatureNeeds
 

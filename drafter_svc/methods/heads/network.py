@@ -20,7 +20,7 @@ from draftwire.weights.loader import Stored, Weights
 
 
 def decoder_layers(config: Any, weights: Weights) -> Any:
-    """Llama's layers. Their attention is GLM's, which can also norm heads and turn part of one."""
+    """Llama's layers. Their attention is GLM's, which also has q/k norms and partial RoPE."""
     layers = nn.ModuleList()
     for index in range(config.num_hidden_layers):
         config.use_qk_norm = f"layers.{index}.self_attn.q_norm.weight" in weights

@@ -216,7 +216,7 @@ def _fold(
     )
     value = tl.load(values, present, 0.0)
     if NODES:
-        # A weight of 0 does not hide an infinity, so a wrong guess could fail the rows beside it.
+        # A weight of 0 does not hide an infinity, so a wrong draft could fail the rows beside it.
         finite = tl.abs(value.to(tl.float32)) < float("inf")
         spoilt = tl.min(finite.to(tl.int32), 1) == 0
         weights = tl.where(visible & spoilt[None, :], float("nan"), weights)

@@ -63,7 +63,7 @@ def rotate_and_store(
         KV_HEADS=kv_heads,
         DIM=head_dim,
         HALF=half,
-        TURNED=rotary[0].shape[-1] // 2 if rotary else 0,
+        PAIRS=rotary[0].shape[-1] // 2 if rotary else 0,
         BLOCK_HEADS=block_heads,
         BLOCK_HALF=triton.next_power_of_2(half),
     )
@@ -163,17 +163,17 @@ def _rotate_and_store(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     HALF: tl.constexpr,
-    TURNED: tl.constexpr,  # how many pairs RoPE turns
+    PAIRS: tl.constexpr,  # how many pairs RoPE rotates
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-    # Each lane takes two elements of a head, `gap` apart. Those that turn come first in the head.
+    # Each lane takes two elements of a head, `gap` apart. Rotated ones come first in the head.
     lanes = tl.arange(0, BLOCK_HALF)[None, :]
-    within, turns, dims, gap = lanes < HALF, lanes < TURNED, lanes, HALF
-    if TURNED % HALF:
-        dims, gap = tl.where(turns, lanes, lanes + TURNED), tl.where(turns, TURNED, HALF - TURNED)
+    within, rotates, dims, gap = lanes < HALF, lanes < PAIRS, lanes, HALF
+    if PAIRS % HALF:
+        dims, gap = tl.where(rotates, lanes, lanes + PAIRS), tl.where(rotates, PAIRS, HALF - PAIRS)
     live = within & (head < HEADS + 2 * KV_HEADS) & (tl.load(splits + row) > 0)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
 
@@ -185,8 +185,8 @@ def _rotate_and_store(
         low *= scale * _either(is_query, query_norm + dims, key_norm + dims, within)
         high *= scale * _either(is_query, query_norm + gap + dims, key_norm + gap + dims, paired)
     if cosines is not None:
-        angle = row * 2 * TURNED + lanes
-        cos, sin = tl.load(cosines + angle, turns, 1.0), tl.load(sines + angle, turns, 0.0)
+        angle = row * 2 * PAIRS + lanes
+        cos, sin = tl.load(cosines + angle, rotates, 1.0), tl.load(sines + angle, rotates, 0.0)
         low, high = low * cos - high * sin, high * cos + low * sin
 
     key = (tl.load(addresses + row).to(tl.int64) * KV_HEADS + head - HEADS) * DIM + dims

@@ -10,7 +10,7 @@ from torch import Tensor
 class Answer(NamedTuple):
     tokens: Tensor  # the prompt and the answer
     prompt_length: int
-    features: Tensor  # [tokens - 1, taps * width], in bf16 as on the wire
+    features: Tensor  # [tokens - 1, aux_layers * width], in bf16 as on the wire
     finals: Tensor  # [tokens - 1, width]: what the target's LM head was given
 
 
@@ -18,7 +18,7 @@ class Answer(NamedTuple):
 def answers(
     model: Any,
     prompts: Sequence[list[int]],
-    taps: Sequence[int],
+    aux_layers: Sequence[int],
     *,
     samples: int,
     temperature: float,
@@ -33,7 +33,9 @@ def answers(
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -new.shape[1] :]
         out = model.model(new, mask, positions, cache, use_cache=True, output_hidden_states=True)
         cache, final = out.past_key_values, out.last_hidden_state
-        state = torch.cat([*(out.hidden_states[tap] for tap in taps), final], -1).bfloat16()
+        state = torch.cat(
+            [*(out.hidden_states[aux_layer] for aux_layer in aux_layers), final], -1
+        ).bfloat16()
         logits = model.lm_head(final[:, -1])
         if not step:
             cache.batch_repeat_interleave(samples)
@@ -54,5 +56,7 @@ def answers(
             width - length,
             width + (answer.index(end) + 1 if end in answer else max_tokens),
         )
-        features, finals = state[start : stop - 1].clone().split([len(taps) * hidden, hidden], 1)
+        features, finals = (
+            state[start : stop - 1].clone().split([len(aux_layers) * hidden, hidden], 1)
+        )
         yield Answer(row[start:stop].clone(), length, features, finals)

@@ -15,12 +15,16 @@ from transformers.models.llama import modeling_llama as llama
 class Head(nn.Module):
     """For a Llama target. It borrows that one's embedding, and rows of its LM head."""
 
-    def __init__(self, target: Any, taps: Sequence[int], vocabulary: Tensor) -> None:
+    def __init__(self, target: Any, aux_layers: Sequence[int], vocabulary: Tensor) -> None:
         super().__init__()
         self.config = config = deepcopy(target.config)
         config.num_hidden_layers, config.tie_word_embeddings = 1, False
         width = config.hidden_size
-        self.taps, self.vocabulary, self.target_name = [*taps], vocabulary, target.name_or_path
+        self.aux_layers, self.vocabulary, self.target_name = (
+            [*aux_layers],
+            vocabulary,
+            target.name_or_path,
+        )
         self.embedding = target.get_input_embeddings().weight.detach()
 
         def norm() -> nn.Module:
@@ -32,8 +36,8 @@ class Head(nn.Module):
             outputs = getattr(layer.self_attn, name).out_features
             setattr(layer.self_attn, name, nn.Linear(2 * width, outputs, bias=False))
         self.layers, self.norm = nn.ModuleList([layer]), norm()
-        self.fc_norm = nn.ModuleList(norm() for _ in taps)
-        self.fc = nn.Linear(len(taps) * width, width, bias=False)
+        self.fc_norm = nn.ModuleList(norm() for _ in aux_layers)
+        self.fc = nn.Linear(len(aux_layers) * width, width, bias=False)
         self.lm_head = nn.Linear(width, len(vocabulary), bias=False).requires_grad_(False)
         self.lm_head.weight.copy_(target.lm_head.weight.detach()[vocabulary])
         self.rotary = llama.LlamaRotaryEmbedding(config)
@@ -46,7 +50,7 @@ class Head(nn.Module):
         """
         layer: Any = self.layers[0]
         attention, (batch, rows, _) = layer.self_attn, features.shape
-        parts = zip(self.fc_norm, features.float().chunk(len(self.taps), -1), strict=True)
+        parts = zip(self.fc_norm, features.float().chunk(len(self.aux_layers), -1), strict=True)
         state = self.fc(torch.cat([norm(part) for norm, part in parts], -1))
         keys, values, mask = [], [], torch.ones(rows, rows, dtype=torch.bool).tril()
         for level in range(depth):
@@ -87,7 +91,7 @@ class Head(nn.Module):
             },
             "transformer_layer_config": json.loads(self.config.to_json_string()),
             "draft_vocab_size": len(self.vocabulary),
-            "eagle_aux_hidden_state_layer_ids": self.taps,
+            "eagle_aux_hidden_state_layer_ids": self.aux_layers,
             "fc_norm": True,
             "norm_before_residual": True,
         }
