@@ -13,7 +13,7 @@ from drafter_svc.server import load_engine
 from drafter_svc.settings import DrafterSettings
 from draftwire.errors import StartupError
 from draftwire.protocol.speculation import VerifierEvent
-from draftwire.serving.model_thread import Step
+from draftwire.serving.model_thread import StepFunction
 from draftwire.serving.service import Report
 from verifier_svc import server
 from verifier_svc.settings import VerifierSettings
@@ -47,7 +47,7 @@ async def serve(settings: InProcess, report: Report, stop: asyncio.Event | None 
 
 def _joined(
     settings: DrafterSettings, report: Report, telemetry: "Telemetry", verifier: "EngineLoop"
-) -> Step:
+) -> StepFunction:
     """Loads and attaches the drafter. Returns the step that the two then take together."""
     drafter, pool = load_engine(settings, report, telemetry), verifier.drafters
     if reason := mismatch(drafter.hello, verifier.engine.target):

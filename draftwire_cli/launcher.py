@@ -121,7 +121,7 @@ def child(
         )
 
     def listen() -> None:
-        with pipe, suppress(EOFError, ConnectionError):
+        with pipe, suppress(EOFError, OSError):  # OSError if it dies within a message
             pipe.send((settings, log_level))
             while True:
                 if isinstance(report := pipe.recv(), Warning):

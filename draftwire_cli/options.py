@@ -15,7 +15,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PRIVATE_PORTS = VerifierSettings(ModelSettings(), port=0, draft_port=0, http_port=0)
 
-Model = Annotated[str, Option(help="The target: a hub name or a folder.")]
+ModelName = Annotated[str, Option(help="The target: a hub name or a folder.")]
 Raw = Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")]
 
 
@@ -68,7 +68,7 @@ class DraftingOptions:
 class PairOptions:
     """A verifier and its drafter, for the commands that start both."""
 
-    model: Model = DEFAULT_MODEL
+    model: ModelName = DEFAULT_MODEL
     draft_model: Annotated[
         str | None,
         Option(help="A hub name or a folder. Only the default target has a default draft."),

@@ -77,14 +77,14 @@ async def _serve(settings: Settings, report: Report) -> None:
 def _run_for_launcher() -> NoReturn:
     pipe = Connection(int(sys.argv[1]))
 
-    def tell(status: Status | Warning | DraftwireError) -> None:
+    def report(status: Status | Warning | DraftwireError) -> None:
         try:
             pipe.send(status)
         except ConnectionError:
             os._exit(1)
 
     def divert(record: logging.LogRecord) -> bool:
-        tell(Warning(record.getMessage()))
+        report(Warning(record.getMessage()))
         return False
 
     def stop_with_launcher() -> None:
@@ -99,7 +99,7 @@ def _run_for_launcher() -> NoReturn:
         for name in TOKENIZER_LOGS:
             logging.getLogger(name).addFilter(divert)
     threading.Thread(target=stop_with_launcher, daemon=True).start()
-    os._exit(run_service(settings, log_level=log_level, report=tell, fail=tell))
+    os._exit(run_service(settings, log_level=log_level, report=report, fail=report))
 
 
 if __name__ == "__main__":

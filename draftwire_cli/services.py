@@ -44,7 +44,7 @@ def serve(*, pair: options.PairOptions, listening: VerifierSettings, access: Acc
 
 def verifier(
     *,
-    model: options.Model = options.DEFAULT_MODEL,
+    model: options.ModelName = options.DEFAULT_MODEL,
     own: VerifierSettings,
     access: AccessOptions,
     tensor_parallel: Annotated[

@@ -8,7 +8,7 @@ from random import Random, SystemRandom
 from typing import TYPE_CHECKING
 
 from draftwire.distributed.rank import Rank
-from draftwire.serving.model_thread import ModelThread, Step
+from draftwire.serving.model_thread import ModelThread, StepFunction
 from draftwire.serving.service import Report, Status, first_to_end
 from verifier_svc.api.admission import Admission
 from verifier_svc.api.verifier import Verifier
@@ -24,7 +24,7 @@ async def serve(
     settings: VerifierSettings,
     report: Report,
     random: Random | None = None,
-    step_of: "Callable[[EngineLoop], Step]" = attrgetter("step"),
+    step_of: "Callable[[EngineLoop], StepFunction]" = attrgetter("step"),
     stop: asyncio.Event | None = None,
     rank: Rank | None = None,
 ) -> None:
@@ -43,7 +43,7 @@ async def serve(
     loaded: asyncio.Future[Verifier] = asyncio.get_running_loop().create_future()
     ports = Ports(settings, loaded, telemetry)
 
-    def load() -> tuple[Verifier, Step]:
+    def load() -> tuple[Verifier, StepFunction]:
         # These import torch and transformers, which takes seconds.
         from draftwire.models.runner import ModelRunner
         from verifier_svc.engine.engine import Engine

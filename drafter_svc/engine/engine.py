@@ -66,13 +66,13 @@ class Engine:
 
     def work(self) -> bool:
         """Does one piece of work, if there is any. Trees come first, as they are awaited."""
-        self._tell_crowding()
+        self._report_crowding()
         worked = self._work()
         for session in self._sessions:
             session.report_traces()
         return worked
 
-    def _tell_crowding(self) -> None:
+    def _report_crowding(self) -> None:
         total = self.open_sequences()
         for session, told in self._sessions.items():
             if (others := total - len(session.sequences)) != told:

@@ -11,6 +11,8 @@ from transformers import PreTrainedModel
 from draftwire.models.attention import IMPLEMENTATION, OWN_ATTENTION
 
 CHANGING_ROPE = ("dynamic", "longrope")
+# Their modules download kernels from the hub and run them, so they are refused unimported.
+FETCH_CODE = ("gpt_neo", "rwkv")
 
 
 def skeleton(config: Any) -> Any:
@@ -80,6 +82,8 @@ def freeze_rope(model: Any) -> None:
 
 
 def _objections(whole: Any, text: Any) -> Iterator[str]:
+    if text.model_type in FETCH_CODE:
+        yield OWN_ATTENTION
     if any(getattr(each, "quantization_config", None) for each in (whole, text)):
         yield "it is quantised"
     if whole.is_encoder_decoder or getattr(text, "add_cross_attention", False):

@@ -84,7 +84,7 @@ class Swapper:
             delattr(module, name)
         for stored in own.values():
             if sum(size > 1 for size in stored.shape) > 1 and "Norm" not in kind:
-                raise ValueError(f"it has a {kind} layer, for which we have no kernel")
+                raise ValueError(f"it has a layer of type {kind}, for which we have no kernel")
 
     def _as_norm(self, module: Any, own: dict[str, Stored]) -> Norm | None:
         epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)

@@ -14,7 +14,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 # Returns the most seconds to wait for a call before the next step, or None for no limit.
-Step = Callable[[], float | None]
+StepFunction = Callable[[], float | None]
 
 LOOKS = 4  # at the thread, in each --step-timeout
 STOP_SECONDS = 5  # for its last step
@@ -39,7 +39,7 @@ class ModelThread:
         """Has the thread make this call between two steps."""
         self._calls.put(partial(function, *args, **kwargs))
 
-    async def run(self, step: Step) -> None:
+    async def run(self, step: StepFunction) -> None:
         """Starts the steps, and raises if one fails or hangs.
 
         It counts its looks and not the time, so a process that was suspended is not taken to hang.
@@ -64,7 +64,7 @@ class ModelThread:
         if self._steps:
             await asyncio.wait([self._steps], timeout=STOP_SECONDS)
 
-    def _take_steps(self, step: Step) -> None:
+    def _take_steps(self, step: StepFunction) -> None:
         while True:
             wait = self._watched(step)
             with suppress(queue.Empty):

@@ -207,7 +207,7 @@ Global___Welcome: _TypeAlias = Welcome  # noqa: Y015
 
 @_typing.final
 class VerifierEvent(_message.Message):
-    """News of one sequence from the verifier."""
+    """An event of one sequence, from the verifier."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -262,7 +262,7 @@ Global___VerifierEvent: _TypeAlias = VerifierEvent  # noqa: Y015
 
 @_typing.final
 class DrafterEvent(_message.Message):
-    """News of one sequence from the drafter. Ignored if it crossed the sequence's close."""
+    """An event of one sequence, from the drafter. Ignored if it crossed the sequence's close."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -17,7 +17,7 @@ from tests.model_types.compare import Status, is_a_reason, outcome_of
 from tests.model_types.tiny import CAUSAL, MULTIMODAL
 
 PAGE = Path(__file__).parents[2] / "docs/model-types.md"
-OTHER_CODE = "its own code fails, on our operations or without an optional package"
+OTHER_CODE = "its own code fails on our operations, or with its default config"
 
 
 def attempt(model_type):
@@ -55,7 +55,8 @@ def page(outcomes):
     return "".join(
         [
             "# Model types\n\n`make models` writes this page, from transformers",
-            f" {transformers.__version__}.\n[Models](models.md#what-is-tested) says how.\n\n",
+            f" {transformers.__version__}.\n",
+            "[Models](models.md#what-is-tested) describes the comparison.\n\n",
             section(
                 "Causal models that match",
                 f"These {len(causal)} of the {len(CAUSAL)} causal types give transformers' logits.",
@@ -63,7 +64,7 @@ def page(outcomes):
             ),
             section(
                 "Multimodal models that match",
-                f"So do the text models of these {len(matching) - len(causal)} other types.",
+                f"The text models of these {len(matching) - len(causal)} other types match too.",
                 matching.keys() - causal,
             ),
             section(

@@ -19,13 +19,14 @@ from draftwire.models.sharding import Shard
 from draftwire.sampling.tree import Tree
 from draftwire.settings import ModelSettings
 from draftwire.weights.loader import Weights
-from tests.model_types.tiny import NoTinyModelError, save_random, tiny_config
+from tests.model_types.tiny import HYBRIDS, NoTinyModelError, save_random, tiny_config
 from tests.support.models import prefill
 
 FIRST, SECOND = list(range(40, 51)), list(range(90, 125))
 TREE = Tree((-1, -1, 1, 1, 3, 4, 0), (5, 6, 7, 8, 9, 10, 11))
 KEPT = (1, 3, 4)
 TOLERANCE = 1e-4  # of the largest logit
+NEEDS_A_PACKAGE = "it needs timm or Pillow for its vision tower, and with them is untested"
 SMALL = {"device": "cpu", "max_batch": 4, "max_context": 64}
 
 
@@ -49,6 +50,9 @@ def outcome_of(model_type, folder):
         # Only a default config shows the reason where the tiny one is itself unsound.
         usual = refusal_of(AutoConfig.for_model, model_type)
         reasons = [each for each in (tiny, usual) if is_a_reason(each)]
+        assert usual or not reasons or model_type in HYBRIDS, (
+            f"only the tiny one is refused: {tiny}"
+        )
         if reasons or usual:
             return Outcome(Status.REFUSED, [*reasons, usual][0])
         return Outcome(Status.UNTRIED)
@@ -71,6 +75,8 @@ def outcome_of(model_type, folder):
 def refusal_of(make_config, model_type):
     try:
         CausalModel(make_config(model_type))
+    except ImportError:
+        return NEEDS_A_PACKAGE
     except Exception as error:  # start-up gives the first line of any error as the reason
         return first_line(error)
     return ""

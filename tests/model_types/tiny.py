@@ -41,15 +41,18 @@ LATENT = MHA | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16, 
 ROPE = {"rope_type": "default", "rope_theta": 1e4}
 MROPE = ["qwen2_vl", "qwen2_5_vl", "qwen2_5_omni", "paddleocr_vl", "cosmos3_edge", "hunyuan_vl"]
 MROPE += ["glm4v", "glm_ocr", "ernie4_5_vl_moe"]
+HYBRIDS = ["lfm2", "lfm2_moe", "lfm2_vl"]  # as published; a default config has only attention
 CHANGES = {
     "codegen": {"rotary_dim": 8},
     "dots1": {"n_shared_experts": 1},
     "gemma3n_text": SHARED_KV | {"intermediate_size": 83},
     "gemma4_text": SHARED_KV,
     "glm4_moe_lite": LATENT,
+    "glm4v_moe_text": {"rope_parameters": ROPE | {"mrope_section": [1, 1, 1]}},
     "gptj": {"rotary_dim": 8},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 3},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3},
+    "mistral4": LATENT | {"head_dim": 16, "initializer_range": 0.05},
     "stablelm": {"partial_rotary_factor": 0.5, "rope_parameters": None},
     "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE}, "layer_types": None},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2}},

@@ -60,12 +60,12 @@ HEADS = {
 
 def drafted_rows(target, draft):
     """The (tokens, path) of each row, and the rows, over chunked prefill, reuse and rollbacks."""
-    asked, rows, guess = [], [], neural.candidates_from
+    asked, rows, original = [], [], neural.candidates_from
 
     def record(sampler, logits, parents):
         asked.extend((tuple(sequence.tokens), path) for sequence, path in parents)
         rows.append(logits)
-        return guess(sampler, logits, parents)
+        return original(sampler, logits, parents)
 
     pair = Lockstep(target, prefill_chunk=7)
     pair.attach(drafts.drafter_for(target, draft, model={"prefill_chunk": 5}))

@@ -169,8 +169,8 @@ def scored_by_their_own_tokens(candidates):
 
 @pytest.mark.parametrize("mistake", [top_k_tested_as_drawn, scored_by_their_own_tokens])
 async def test_a_wrongly_built_tree_fails_the_same_test(models, sample, monkeypatch, mistake):
-    guess = neural._draw_or_rank
-    monkeypatch.setattr(neural, "_draw_or_rank", lambda *arguments: mistake(guess(*arguments)))
+    original = neural._draw_or_rank
+    monkeypatch.setattr(neural, "_draw_or_rank", lambda *arguments: mistake(original(*arguments)))
     answers = await sample([Sampling()] * SAMPLES, right_rule=False)
     assert not fits(answers, joint(models[0], Sampling()))
 

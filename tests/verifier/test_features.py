@@ -133,11 +133,11 @@ def test_a_head_drafts_behind_a_cached_prefix_that_has_no_features(zoo, method):
 @pytest.mark.parametrize("method", ["eagle3", "mtp", "dflash"])
 def test_a_head_gives_the_same_logits_on_cuda(zoo, gpu, monkeypatch, method):
     target, ways = drafts.family(zoo)
-    rows, guess = {}, neural.candidates_from
+    rows, original = {}, neural.candidates_from
     for device in ("cpu", "cuda"):
         own = rows[device] = []
         monkeypatch.setattr(
-            neural, "candidates_from", lambda *a, own=own: own.append(a[1]) or guess(*a)
+            neural, "candidates_from", lambda *a, own=own: own.append(a[1]) or original(*a)
         )
         pair, options = Lockstep(target), {"device": device, "dtype": "float32", "max_batch": 1}
         pair.attach(drafts.drafter_for(target, **ways[method], model=options))

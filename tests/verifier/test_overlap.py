@@ -1,4 +1,4 @@
-"""Trees drafted ahead, batches that take turns, and the planner's hold on a real drafter."""
+"""Trees drafted ahead, alternating batches, and the planner's hold on a real drafter."""
 
 import math
 

@@ -69,7 +69,7 @@ class Verifier:
                     index, step = await inbox.get()
                     if isinstance(step, RequestError):
                         raise step
-                    call.progressed(index, step)
+                    call.on_output(index, step)
                     for chunk in self._chunks(index, sequences[index], step):
                         yield chunk
                     unfinished -= bool(step.finish_reason)

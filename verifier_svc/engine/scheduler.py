@@ -10,7 +10,7 @@ from draftwire.cache.pages import Move
 from draftwire.cache.prefill import share_chunk
 from draftwire.cache.span import Span
 from draftwire.protocol.speculation import Draft
-from verifier_svc.engine.sequence import Sequence, Status, Verdict
+from verifier_svc.engine.sequence import Sequence, SequenceStatus, Verdict
 
 
 @dataclass(frozen=True)
@@ -54,15 +54,15 @@ class Scheduler:
     def end(self, sequence: Sequence) -> None:
         """Frees a finished or cancelled sequence. Ending it again does nothing."""
         if not sequence.ended:
-            self._move(sequence, Status.ENDED)
+            self._move(sequence, SequenceStatus.ENDED)
             self._last_group.discard(sequence)
 
     def set_paused(self, sequences: list[Sequence], paused: bool) -> None:
         """Paused ones are parked after the step that they are in. They return first in line."""
         for sequence in reversed(sequences):
             sequence.paused = paused
-            if sequence.status is Status.PARKED and not paused:
-                self._move(sequence, Status.WAITING)
+            if sequence.status is SequenceStatus.PARKED and not paused:
+                self._move(sequence, SequenceStatus.WAITING)
 
     def admit(self) -> None:
         """Finds pages for the running sequences' committed tokens, and then for waiting ones.
@@ -81,9 +81,9 @@ class Scheduler:
                 self.preemptions += 1
         while self.waiting and len(self.running) < self._max_batch:
             if (first := self.waiting[0]).paused:
-                self._move(first, Status.PARKED)
+                self._move(first, SequenceStatus.PARKED)
             elif _start(first):
-                self._move(first, Status.RUNNING)
+                self._move(first, SequenceStatus.RUNNING)
             else:
                 break
 
@@ -92,13 +92,13 @@ class Scheduler:
 
         So no tree is ever refused for its own size.
         """
-        is_decoding = sequence.status is Status.RUNNING and len(sequence.pending) == 1
+        is_decoding = sequence.status is SequenceStatus.RUNNING and len(sequence.pending) == 1
         fits = nodes and is_decoding and _reserve(sequence, nodes)
         sequence.budget = nodes if fits else 0
         return sequence.budget
 
     def assign(self, sequence: Sequence, draft: Draft) -> None:
-        """Gives a sequence the tree for its next step, which must be within its budget."""
+        """Gives a sequence the tree for its next step. The connection has validated it."""
         sequence.draft = draft
 
     def load(self) -> Load:
@@ -152,22 +152,22 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         """It resumes by prefilling what has left the cache by then, which gives the same KV."""
         sequence.preempted = True
-        self._move(sequence, Status.WAITING)
+        self._move(sequence, SequenceStatus.WAITING)
 
-    def _move(self, sequence: Sequence, status: Status) -> None:
+    def _move(self, sequence: Sequence, status: SequenceStatus) -> None:
         """Only a running sequence holds pages. One that waits again is first in line."""
-        lines: dict[Status, list[Sequence] | deque[Sequence]] = {
-            Status.WAITING: self.waiting,
-            Status.RUNNING: self.running,
-            Status.PARKED: self.parked,
+        lines: dict[SequenceStatus, list[Sequence] | deque[Sequence]] = {
+            SequenceStatus.WAITING: self.waiting,
+            SequenceStatus.RUNNING: self.running,
+            SequenceStatus.PARKED: self.parked,
         }
         lines[sequence.status].remove(sequence)
         sequence.status = status
-        if status is not Status.RUNNING:
+        if status is not SequenceStatus.RUNNING:
             sequence.table.release()
-        if status is Status.WAITING:
+        if status is SequenceStatus.WAITING:
             self.waiting.appendleft(sequence)
-        elif status is not Status.ENDED:
+        elif status is not SequenceStatus.ENDED:
             lines[status].append(sequence)
 
 

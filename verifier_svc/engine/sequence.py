@@ -34,7 +34,7 @@ Emit = Callable[[StepOutput | RequestError], object]
 NO_TREE = Tree()
 
 
-class Status(Enum):
+class SequenceStatus(Enum):
     WAITING = auto()  # in line, new or preempted
     RUNNING = auto()
     PARKED = auto()  # its client is not reading, so it has no pages and no place in line
@@ -62,7 +62,7 @@ class Verdict:
 class Sequence:
     """`tokens` is committed and `draft` is tentative, so rollback drops the draft.
 
-    Only the scheduler changes its status, pages, budget and draft.
+    Once it is queued, only the scheduler changes its status, pages, budget and draft.
     """
 
     tokens: list[int]
@@ -76,7 +76,7 @@ class Sequence:
     stops: StopFinder
     emit: Emit
     usage: Usage
-    status: Status = Status.WAITING
+    status: SequenceStatus = SequenceStatus.WAITING
     draft: Draft | None = None
     budget: int = 0  # above 0 from when a tree is asked for until its step
     profile: Profile = field(default_factory=Profile)  # kept only if the request asks
@@ -90,7 +90,7 @@ class Sequence:
 
     @property
     def ended(self) -> bool:
-        return self.status is Status.ENDED
+        return self.status is SequenceStatus.ENDED
 
     @property
     def tree(self) -> Tree:
@@ -115,7 +115,7 @@ class Sequence:
             if self.ended:
                 raise RequestError("the tokens in resume go on past the end of their answer")
             if self._append(token)[1]:
-                self.status = Status.ENDED  # before any scheduler has seen it
+                self.status = SequenceStatus.ENDED  # before any scheduler has seen it
         count = len(self.tokens) - self.usage.prompt_tokens
         self.usage = replace(self.usage, completion_tokens=count)
 

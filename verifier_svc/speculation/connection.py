@@ -186,21 +186,28 @@ class DrafterConnection:
         self, state: DraftState, verdict: Verdict, limits: DraftLimits, now: float
     ) -> tuple[int, Prices | None]:
         """Moves the state on to the next step. Returns the node budget to send, and its prices."""
-        is_ready = state.stage is not Stage.PREFILLING
-        asked, prices = self._offer(state.sequence, limits) if is_ready else (0, None)
-        budget = 0
-        if is_ready and not self.on_trial:
-            asked = budget = self.scheduler.grant(state.sequence, asked)
-            state.stage = Stage.DUE if budget else Stage.NO_BUDGET
-        elif asked:
-            state.tried_at = state.tried_at or now
-        state.assumable = verdict.tokens if budget >= state.budget > 0 else ()
-        state.budget, state.early_trees = budget, limits.early_trees if budget else 0
         state.step, state.asked_at, state.unsent = state.step + 1, now, None
+        if state.stage is Stage.PREFILLING:
+            return 0, None
+        nodes, prices = self._offer(state.sequence, limits)
+        if not self.on_trial:
+            nodes = self.scheduler.grant(state.sequence, nodes)
+            self._await_tree(state, verdict, nodes, limits)
+        elif nodes:
+            state.tried_at = state.tried_at or now
+        return nodes, prices if nodes else None
+
+    def _await_tree(
+        self, state: DraftState, verdict: Verdict, budget: int, limits: DraftLimits
+    ) -> None:
+        """A tree that was drafted ahead for this verdict serves, unless the budget has fallen."""
+        state.assumable = verdict.tokens if budget >= state.budget > 0 else ()
+        state.budget = budget
+        state.early_trees = limits.early_trees if budget else 0
+        state.stage = Stage.DUE if budget else Stage.NO_BUDGET
         if early := state.early.get(state.assumable):
-            self._take(state, early, now)
+            self._take(state, early, state.asked_at)
         state.early.clear()
-        return asked, prices if asked else None
 
     def _take(self, state: DraftState, draft: Draft, now: float) -> None:
         self.scheduler.assign(state.sequence, draft)

@@ -110,12 +110,12 @@ class Call:
             self._trails[sequence] = trail = Trail(self._timeline, context, self._cap, index)
             sequence.on_step, sequence.traceparent = trail.stepped, encode_traceparent(context)
 
-    def progressed(self, index: int, progress: StepOutput) -> None:
+    def on_output(self, index: int, output: StepOutput) -> None:
         now = time.perf_counter()
         sample = self._samples.setdefault(index, _Sample(now))
-        made = progress.usage.completion_tokens - self._resumed[index]
-        sample.last_at, sample.usage = now, replace(progress.usage, completion_tokens=made)
-        sample.finish_reason = progress.finish_reason
+        made = output.usage.completion_tokens - self._resumed[index]
+        sample.last_at, sample.usage = now, replace(output.usage, completion_tokens=made)
+        sample.finish_reason = output.finish_reason
 
     def fail(self, code: Code, cause: str = "") -> None:
         """The first failure counts. Only our own faults have a cause that quotes no request."""

@@ -26,7 +26,7 @@ from draftwire.settings import Dtype
 from draftwire.weights.formats import Encoded, Format, Int8Format
 
 
-class FusedLayer:
+class FusedKernel:
     """One call into C++."""
 
     def __init__(self, parts: LayerParts, attention: Attention) -> None:
@@ -87,8 +87,8 @@ class CpuBackend(Backend):
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return layers.activate(x, activation)
 
-    def fuse(self, parts: LayerParts, attention: Attention) -> FusedLayer:
-        return FusedLayer(parts, attention)
+    def fuse(self, parts: LayerParts, attention: Attention) -> FusedKernel:
+        return FusedKernel(parts, attention)
 
     def executor(
         self, layers: Sequence[Attention], dtype: torch.dtype, pages: int, capacity: Capacity

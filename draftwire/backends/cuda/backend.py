@@ -44,8 +44,8 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class FusedLayer:
-    """Eleven launches. Stock modules take twice as many, and even in a graph each one costs."""
+class FusedKernel:
+    """Eleven launches, where stock modules make one for every small operation."""
 
     parts: LayerParts
 
@@ -98,8 +98,8 @@ class CudaBackend(Backend):
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return activate(x.contiguous(), activation, gated=False)
 
-    def fuse(self, parts: LayerParts, attention: Attention) -> FusedLayer:
-        return FusedLayer(parts)
+    def fuse(self, parts: LayerParts, attention: Attention) -> FusedKernel:
+        return FusedKernel(parts)
 
     def executor(
         self, layers: Sequence[Attention], dtype: torch.dtype, pages: int, capacity: Capacity

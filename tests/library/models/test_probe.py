@@ -1,6 +1,7 @@
 """Whatever a family's code does, a model that would be wrong on packed trees does not load."""
 
 import logging
+import sys
 from operator import attrgetter
 
 import pytest
@@ -54,10 +55,10 @@ def test_code_that_lets_rows_meet_outside_attention_is_refused(monkeypatch, misd
     ("config", "reason"),
     [
         (lambda: AutoConfig.for_model("bert"), "neither causal nor"),
-        (lambda: AutoConfig.for_model("gpt_neo"), "computes attention by itself"),
+        (lambda: AutoConfig.for_model("xglm"), "computes attention by itself"),
         (lambda: config_of("granite_swa"), "has sinks"),
         (lambda: AutoConfig.for_model("minicpm3", num_hidden_layers=1), "latent attention"),
-        (lambda: AutoConfig.for_model("jetmoe"), "JetMoeParallelExperts layer"),
+        (lambda: AutoConfig.for_model("jetmoe"), "layer of type JetMoeParallelExperts"),
     ],
     ids=["bidirectional", "own-attention", "sinks", "latent", "unknown-layer"],
 )
@@ -107,3 +108,10 @@ def test_the_comparison_of_model_types_fails_a_wrong_one(tmp_path, monkeypatch):
     monkeypatch.setattr("draftwire.models.probe._window_of", lambda *_: 0)
     with pytest.raises(AssertionError, match="logits are off"):
         outcome_of("cohere2", tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["gpt_neo", "rwkv"])
+def test_a_type_whose_module_fetches_code_from_the_hub_is_refused_unimported(model_type):
+    with pytest.raises(ValueError, match="computes attention by itself"):
+        CausalModel(AutoConfig.for_model(model_type))
+    assert f"transformers.models.{model_type}.modeling_{model_type}" not in sys.modules

@@ -4,12 +4,14 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from draftwire import Request, Sampling
 from draftwire.cache.pages import PageTable
 from draftwire.models.runner import ModelRunner
 from draftwire.sampling.tree import Tree
 from draftwire.settings import Dtype, ModelSettings
+from tests.model_types.tiny import save_random, tiny_config
 from tests.support.llamas import tolerance
 from tests.support.lockstep import Lockstep, fixed, greedy, model_drafter
 from tests.support.models import edit_config, stock_greedy, stock_logits, variants
@@ -47,6 +49,29 @@ def test_16_bit_weights_run_as_they_are_stored(zoo, gpu, dtype):
         pytest.skip("Triton's interpreter has no bf16 arithmetic")
     name = zoo.model(dtype=dtype, initializer_range=0.05)
     assert assert_logits_are_transformers(name, dtype=Dtype.AUTO).dtype == dtype
+
+
+@pytest.mark.parametrize("model_type", ["cohere2", "gpt_neox", "olmo2", "phi", "qwen2_moe"])
+def test_unfused_layers_run_in_16_bits(model_type, tmp_path):
+    config = tiny_config(model_type)
+    config.initializer_range = 0.05
+    save_random(config, tmp_path).half().save_pretrained(tmp_path)
+    assert assert_logits_are_transformers(str(tmp_path), dtype=Dtype.AUTO).dtype == torch.float16
+
+
+def test_a_row_of_nan_spoils_no_other_sequence_in_an_moe_model(zoo, tmp_path):
+    name = shutil.copytree(zoo.model("mixtral"), tmp_path / "model")
+    tensors = load_file(name / "model.safetensors")
+    tensors["model.embed_tokens.weight"][9] = torch.nan
+    save_file(tensors, name / "model.safetensors", {"format": "pt"})
+    runner = ModelRunner(ModelSettings(str(name), **SMALL | {"prefill_chunk": 8}))
+    tables = PageTable(runner.pool), PageTable(runner.pool)
+    assert all(each.reserve(len(PROMPT)) for each in tables)
+    spans = [tables[0].extend([9], logit_rows=1), tables[1].extend(PROMPT, logit_rows=1)]
+    spoilt, sound = runner.forward(spans).cpu()
+    expected = stock_logits(str(name), PROMPT)[-1]
+    assert spoilt.isnan().all()
+    assert (sound - expected).abs().max() < tolerance(sound.dtype) * expected.abs().max()
 
 
 def test_weights_keep_their_stored_type_whatever_the_config_says(zoo, tmp_path):
