@@ -11,13 +11,13 @@ from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
 from draftwire.backends.base import Batch, Hidden
-from draftwire.errors import first_line
+from draftwire.errors import StartupError, first_line
 from draftwire.models.attention import OWN_ATTENTION, call_with
 from draftwire.models.fusion import FusedLayer, fused
 from draftwire.models.invariance import WholeVectors
 from draftwire.models.model import Model
 from draftwire.models.operations import Experts, Linear, Loader
-from draftwire.models.probe import probe
+from draftwire.models.probe import dry_run, probe
 from draftwire.models.sharding import Shard
 from draftwire.models.skeleton import compute_buffers, context_of, skeleton
 from draftwire.models.swapping import Swapper
@@ -69,6 +69,8 @@ class CausalModel(Model):
         if shard:
             self._cut(shard)
         self._fuse()
+        if shard:
+            self._require_parts_to_fit()
 
     def needs(self, name: str) -> bool:
         """Whether a checkpoint's tensor of this name has to find a place here."""
@@ -162,6 +164,15 @@ class CausalModel(Model):
         shard.cut_table(self.embedding)
         shard.cut_table(self.lm_head)
         self.logit_copies = 3  # the ranks' parts are gathered, and then joined
+
+    def _require_parts_to_fit(self) -> None:
+        try:
+            dry_run(self.forward)
+        except (RuntimeError, ValueError) as error:
+            raise StartupError(
+                f"--tensor-parallel cannot split this {self.config.model_type} model:"
+                f" transformers' plan leaves parts that do not fit ({first_line(error)})"
+            ) from error
 
     def _fuse(self) -> None:
         for index, (layer, attention) in enumerate(zip(self.layers, self.attention, strict=False)):

@@ -1,6 +1,6 @@
 """The fast path: a decoder layer of Llama's shape runs as one call of the backend."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -66,6 +66,7 @@ class FusedLayer(Operation):
         is_plain = isinstance(parts[-2], Activate) and parts[-1].split == self._linears[-1].split
         self._mlp: list[Any] = [norm, *parts, out_norm] if is_plain else []
         self._stock_mlp = None if is_plain else nn.Sequential(*filter(None, (norm, mlp, out_norm)))
+        self._kernel: Callable[..., None] = lambda *_: None  # its stand-in, until it is loaded
 
     def parts(self) -> Iterator[nn.Module]:
         """The modules whose work it takes over."""

@@ -90,18 +90,22 @@ class Linear(Operation):
         self.own_dtype = own_dtype
         self.split: Split | None = None
         self._group: Group | None = None
-        self._kernel: LinearKernel = _StandIn(*stored.shape[:: -1 if is_transposed else 1])
+        self._kernel: LinearKernel | None = None
 
     @property
     def weight(self) -> "Linear":
         return self
+
+    @property
+    def kernel(self) -> LinearKernel:
+        return self._kernel or _StandIn(*self.stored.held_shape[:: -1 if self.is_transposed else 1])
 
     def load(self, loader: Loader) -> None:
         self._kernel, self._group = loader.linear(self), loader.group if self.split else None
         self.device = loader.backend.device
 
     def forward(self, x: Tensor) -> Tensor:
-        out = self._kernel(x.reshape(-1, x.shape[-1]))
+        out = self.kernel(x.reshape(-1, x.shape[-1]))
         if self._group and self.split is Split.INPUTS:
             self._group.all_reduce(out)
         elif self._group and self.split is Split.VOCABULARY:
@@ -109,7 +113,7 @@ class Linear(Operation):
         return out.view(*x.shape[:-1], out.shape[1])
 
     def _embed(self, indices: Tensor) -> Tensor:
-        read, flat = self._kernel.rows, indices.reshape(-1)
+        read, flat = self.kernel.rows, indices.reshape(-1)
         found = embed(self._group, self.stored.shape[0], flat, read) if self._group else read(flat)
         return found.view(*indices.shape, -1)
 
@@ -224,6 +228,8 @@ class _StandIn:
         self._hashes = torch.randint(1, 1009, (inputs,), generator=random)
 
     def __call__(self, x: Tensor) -> Tensor:
+        if x.shape[1] != len(self._hashes):
+            raise ValueError(f"a matrix for {len(self._hashes)} inputs gets {x.shape[1]}")
         return x.index_select(1, self._sources) * self._factors
 
     def rows(self, indices: Tensor) -> Tensor:

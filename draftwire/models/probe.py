@@ -67,6 +67,14 @@ def probe(
     return Findings(plain.attention, plain.modules, vectors.was_needed, is_invariant)
 
 
+@torch.inference_mode()
+def dry_run(forward: Callable[[Batch], object]) -> None:
+    """One row through the stand-ins, which raises if the shapes of the parts do not fit."""
+    batch = _Isolated()
+    batch.tokens = batch.positions = torch.zeros(1, dtype=torch.long)
+    forward(batch)
+
+
 class _Isolated(Batch):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         return query + (key + value).repeat_interleave(query.shape[1] // key.shape[1], 1)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from transformers import PreTrainedModel
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from draftwire.models.attention import IMPLEMENTATION, OWN_ATTENTION
 
@@ -79,6 +81,11 @@ def freeze_rope(model: Any) -> None:
             module.rope_type = {k: "default" if e in CHANGING_ROPE else e for k, e in kind.items()}
         elif kind in CHANGING_ROPE:
             module.rope_type = "default"
+        # This one makes its frequencies on the host in every pass, which a CUDA graph cannot hold.
+        if type(module).__name__ == "PhimoeRotaryEmbedding" and kind in ("default", "longrope"):
+            if kind == "longrope":
+                module.attention_scaling = module.config.rope_parameters["short_mscale"]
+            module.forward = partial(LlamaRotaryEmbedding.forward, module)
 
 
 def _objections(whole: Any, text: Any) -> Iterator[str]:

@@ -18,6 +18,7 @@ from draftwire.models.operations import Activate, Experts, Linear, Norm, Operati
 from draftwire.weights.loader import Stored
 
 ACTIVATIONS = {each[0] if isinstance(each, tuple) else each for each in ACT2CLS.values()}
+ROUTER_DTYPE = torch.float32  # rounding a router's scores would often choose other experts
 
 
 class Swapper:
@@ -42,8 +43,9 @@ class Swapper:
             if prefix + name in self._stored
         }
         if type(module) in (nn.Linear, Conv1D):
-            is_transposed = isinstance(module, Conv1D)
-            return self._add(Linear(own["weight"], own.get("bias"), is_transposed=is_transposed))
+            linear = Linear(own["weight"], own.get("bias"), is_transposed=type(module) is Conv1D)
+            linear.own_dtype = ROUTER_DTYPE if {"router", "gate"} & {*prefix.split(".")} else None
+            return self._add(linear)
         for name, child in [*module._modules.items()]:
             setattr(module, name, child and self.swap(child, f"{prefix}{name}."))
         self._swap_matrices(module, own)
@@ -76,8 +78,7 @@ class Swapper:
             experts = Experts(own.pop(max(names)), own.pop("down_proj"), module)
             module.forward = self._add(experts).forward
         elif is_matrix and (is_router or isinstance(module, nn.Linear | nn.Embedding)):
-            # Rounding a router's scores would often choose other experts.
-            matrix = Linear(own.pop("weight"), own_dtype=torch.float32 if is_router else None)
+            matrix = Linear(own.pop("weight"), own_dtype=ROUTER_DTYPE if is_router else None)
             del module.weight
             module.weight = self._add(matrix)
         for name in names - {*own, "weight"}:

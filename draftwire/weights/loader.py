@@ -8,7 +8,7 @@ from pickle import UnpicklingError
 from typing import NamedTuple
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from draftwire.weights.naming import Naming, Part
@@ -75,7 +75,11 @@ class Weights:
             return [name for name in naming.names(stored) if wanted(name)]
 
         for file in repository.weight_files(self._progress, wanted=names, pickles=pickles):
-            for part, dtype in _contents(file):
+            try:
+                contents = _contents(file)
+            except SafetensorError as error:
+                raise repository.damage(file.name, error) from error
+            for part, dtype in contents:
                 for name in names(part.name):
                     entry = self._entries.setdefault(name, _Entry(naming, [], set()))
                     entry.parts.append(part)

@@ -53,6 +53,7 @@ class TransformersNaming(Naming):
             return super().convert(name, parts)
         first, pattern = renamed[parts[0]]
         converter = deepcopy(self._converter(pattern))
+        _require_no_gap([part.name for part in parts])
         for part in sorted(parts, key=lambda part: dot_natural_key(part.name)):
             converter.add_tensor(first, part.name, renamed[part][1], part.read)
         converted: Tensor = converter.convert(first, self._model, self._model.config)[name]
@@ -70,3 +71,12 @@ class TransformersNaming(Naming):
 
     def _converter(self, pattern: str | None) -> Any:
         return next(each for each in self._converters if pattern in each.source_patterns)
+
+
+def _require_no_gap(names: list[str]) -> None:
+    """A conversion stacks experts in the order of their numbers, whatever those are."""
+    for name in names:
+        if found := re.fullmatch(r"(.*\bexperts\.)([1-9]\d*)(\..*)", name):
+            before = f"{found[1]}{int(found[2]) - 1}{found[3]}"
+            if before not in names:
+                raise ValueError(f"it lacks the tensor {before}")

@@ -191,7 +191,7 @@ def test_no_rank_outlives_a_killed_rank_0(zoo, tmp_path):
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "goes-silent"])
-def test_the_pulse_alone_ends_an_idle_rank_0_whose_peer_is_no_child(
+def test_the_heartbeat_alone_ends_an_idle_rank_0_whose_peer_is_no_child(
     zoo, tmp_path, monkeypatch, fault
 ):
     code = f"from draftwire.distributed import group; group.SILENCE /= 5; {MAIN}"

@@ -66,7 +66,9 @@ class _NoReadBack(TorchDispatchMode):  # type: ignore[no-untyped-call]  # as abo
     """Refuses what a capture would: a tensor's value, or a shape that depends on values."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
+        # Under inference_mode these two arrive whole, and have no tags.
+        if waits or func in (torch.ops.aten.is_nonzero.default, torch.ops.aten.item.default):
             raise RuntimeError(f"{func} would wait for the GPU inside a graph")
         return func(*args, **kwargs or {})
 

@@ -113,7 +113,7 @@ async def test_a_request_is_one_trace_across_the_caller_and_both_services(zoo, c
     assert min(step.covered() for step in steps) >= 0.9
 
 
-async def test_both_fronts_continue_a_traceparent_and_name_the_request(zoo, collector, caplog):
+async def test_both_apis_continue_a_traceparent_and_name_the_request(zoo, collector, caplog):
     caplog.set_level(logging.INFO, "verifier_svc")
     body = {"model": zoo.target, "messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
     headers = {"traceparent": TRACEPARENT}

@@ -125,7 +125,9 @@ DAMAGE = {
     "no config.json": lambda folder: (folder / "config.json").unlink(),
     "no tokenizer": lambda folder: (folder / "tokenizer.json").unlink(),
     "no safetensors weights": lambda folder: (folder / "model.safetensors").unlink(),
-    "deserializing header": lambda folder: (folder / "model.safetensors").write_text("cut short"),
+    "model.safetensors cannot be read": lambda folder: (folder / "model.safetensors").write_text(
+        "cut short"
+    ),
     "its type, vit, is no causal": edit_config(model_type="vit"),
     "quantised": edit_config(quantization_config={"quant_method": "gptq"}),
     "is_causal is false": edit_config(is_causal=False),
@@ -152,8 +154,13 @@ REFUSALS = [("llama", *each) for each in DAMAGE.items()] + [
     ("qwen3_moe", "num_experts_per_tok is 6, with 5", edit_config(num_experts_per_tok=6)),
     (
         "mixtral",
-        r"experts.down_proj is \[4, 54, 83\], but",
+        "lacks the tensor model.layers.1.block_sparse_moe.experts.2.w2",
         edit_weights({"model.layers.1.block_sparse_moe.experts.2.w2.weight": None}),
+    ),
+    (
+        "mixtral",
+        r"experts.down_proj is \[4, 54, 83\], but",
+        edit_weights({"model.layers.1.block_sparse_moe.experts.4.w2.weight": None}),
     ),
 ]
 
@@ -167,3 +174,10 @@ def test_a_model_that_cannot_run_exactly_is_refused_in_one_line(zoo, tmp_path, f
     name = edited(zoo.model(family), tmp_path, edit)
     with pytest.raises(StartupError, match=f"^cannot load {name}: [^\n]*{cause}[^\n]*$"):
         ModelRunner(ModelSettings(name))
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_experts_that_are_numbered_with_a_gap_are_refused(zoo, tmp_path, family):
+    renumber = edit_weights(rename=lambda name: name.replace("experts.1.", "experts.7."))
+    with pytest.raises(StartupError, match=r"it lacks the tensor .*experts\.[16]\."):
+        ModelRunner(ModelSettings(edited(zoo.model(family), tmp_path, renumber)))

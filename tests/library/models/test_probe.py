@@ -9,12 +9,16 @@ import torch
 from transformers import AutoConfig
 from transformers.models.granite import modeling_granite as granite
 
+from draftwire.errors import StartupError
 from draftwire.models import invariance
 from draftwire.models.causal import CausalModel
 from draftwire.models.fusion import FusedLayer
+from draftwire.models.operations import Linear
 from draftwire.models.runner import ModelRunner
+from draftwire.models.sharding import Shard
 from draftwire.settings import ModelSettings
 from tests.model_types.compare import Status, outcome_of
+from tests.model_types.tiny import SIZE_OF, tiny_config
 from tests.support.models import config_of, prefill
 
 NAME = attrgetter("__qualname__")
@@ -115,3 +119,23 @@ def test_a_type_whose_module_fetches_code_from_the_hub_is_refused_unimported(mod
     with pytest.raises(ValueError, match="computes attention by itself"):
         CausalModel(AutoConfig.for_model(model_type))
     assert f"transformers.models.{model_type}.modeling_{model_type}" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("model_type", "option", "value"),
+    [("cohere", "use_qk_norm", True), ("glm4_moe_lite", "q_lora_rank", None)],
+)
+def test_a_split_whose_parts_do_not_fit_is_refused_with_no_weights(model_type, option, value):
+    CausalModel(config := tiny_config(model_type), Shard(0, 2))
+    setattr(config, option, value)
+    CausalModel(config)
+    with pytest.raises(StartupError, match="--tensor-parallel cannot split this"):
+        CausalModel(config, Shard(0, 2))
+
+
+@pytest.mark.parametrize("model_type", ["afmoe", "hunyuan_v1_moe", "mixtral", "phimoe"])
+def test_routers_and_no_other_matrices_are_held_in_fp32(model_type):
+    linears = [e for e in CausalModel(tiny_config(model_type)).operations if isinstance(e, Linear)]
+    routers = [each for each in linears if each.stored.shape[0] == SIZE_OF["num_experts"]]
+    assert routers
+    assert [each for each in linears if each.own_dtype == torch.float32] == routers

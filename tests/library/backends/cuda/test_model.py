@@ -59,6 +59,15 @@ def test_unfused_layers_run_in_16_bits(model_type, tmp_path):
     assert assert_logits_are_transformers(str(tmp_path), dtype=Dtype.AUTO).dtype == torch.float16
 
 
+def test_phimoes_long_rope_reads_nothing_back_inside_a_graph(tmp_path):
+    config = tiny_config("phimoe")
+    config.rope_parameters |= {"rope_type": "longrope", "original_max_position_embeddings": 128}
+    config.rope_parameters |= {"short_factor": [1.5] * 6, "short_mscale": 1.2}
+    config.rope_parameters |= {"long_factor": [4.0] * 6, "long_mscale": 1.4, "factor": 2.0}
+    save_random(config, tmp_path)
+    assert_logits_are_transformers(str(tmp_path))
+
+
 def test_a_row_of_nan_spoils_no_other_sequence_in_an_moe_model(zoo, tmp_path):
     name = shutil.copytree(zoo.model("mixtral"), tmp_path / "model")
     tensors = load_file(name / "model.safetensors")
