@@ -26,11 +26,8 @@ class DflashDrafter(HeadDrafter):
         self, settings: DrafterSettings, config: Json, weights: Weights, target: Target
     ) -> None:
         own = layer_config(config, weights, target)
-        config, width, depth = (
-            config | (config.get("dflash_config") or {}),
-            target.width,
-            own.num_hidden_layers,
-        )
+        config = config | (config.get("dflash_config") or {})
+        width, depth = target.width, own.num_hidden_layers
         target.require("hidden size", own.hidden_size, width)
         features = target.needs(
             settings.feature_layers or _aux_layers(config, depth, target.layers)
@@ -45,11 +42,8 @@ class DflashDrafter(HeadDrafter):
             self._head: Any = nn.Module()
             head = self._head
             head.fc = nn.Linear(len(features.layers) * width, width, bias=False)
-            head.hidden_norm, head.norm, head.layers = (
-                norm(own),
-                norm(own),
-                decoder_layers(own, weights),
-            )
+            head.hidden_norm, head.norm = norm(own), norm(own)
+            head.layers = decoder_layers(own, weights)
         attention = [attention_of(own, index, Visibility.BLOCK) for index in range(depth)]
         if not config.get("sliding_window_non_causal"):
             attention = [
@@ -68,10 +62,8 @@ class DflashDrafter(HeadDrafter):
         rotate: Any = apply_rotary_pos_emb
         for attention in (layer.self_attn for layer in self._head.layers):
             shape = len(context), -1, attention.head_dim
-            keys, values = (
-                attention.k_proj(context).view(shape),
-                attention.v_proj(context).view(shape),
-            )
+            keys = attention.k_proj(context).view(shape)
+            values = attention.v_proj(context).view(shape)
             keys = attention.k_norm(keys) if attention.use_qk_norm else keys
             no_queries, keys = rotate(keys[:, :0], keys, cos[0], sin[0])
             batch.attend(no_queries, keys, values)

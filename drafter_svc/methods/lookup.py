@@ -6,6 +6,7 @@ from drafter_svc.tree.automaton import Automaton
 from drafter_svc.tree.builder import Candidates
 from drafter_svc.tree.expansion import CandidateSource, expand_trees
 from drafter_svc.tree.sequence import Parent, Sequence
+from draftwire.cache.prefill import share_chunk
 from draftwire.sampling.tree import Tree
 from draftwire.serving.hardware import own_cores
 
@@ -28,12 +29,10 @@ class LookupDrafter(Drafter):
         return True
 
     def prefill(self, sequences: list[Sequence]) -> list[Sequence]:
-        room = CHUNK
-        for sequence in sequences:
+        for sequence, count, _ in share_chunk(sequences, _unindexed, CHUNK):
             index = _index(sequence)
-            index.extend(chunk := sequence.tokens[len(index) : len(index) + room])
-            room -= len(chunk)
-        return [each for each in sequences if len(_index(each)) == len(each.tokens)]
+            index.extend(sequence.tokens[len(index) : len(index) + count])
+        return [each for each in sequences if not _unindexed(each)]
 
     def draft(self, sequences: list[Sequence]) -> list[Tree]:
         return expand_trees(self, sequences)
@@ -122,6 +121,10 @@ class WithLookup(Drafter):
 def _index(sequence: Sequence) -> Automaton:
     assert sequence.lookup is not None, "not open"
     return sequence.lookup
+
+
+def _unindexed(sequence: Sequence) -> int:
+    return len(sequence.tokens) - len(_index(sequence))
 
 
 def _current(sequence: Sequence) -> Automaton:

@@ -38,10 +38,8 @@ class CausalModel(Model):
 
     def __init__(self, config: Any, shard: Shard | None = None) -> None:
         self._whole = whole = skeleton(config)
-        self.config, self.naming = (
-            whole.config.get_text_config(decoder=True),
-            TransformersNaming(whole),
-        )
+        self.config = whole.config.get_text_config(decoder=True)
+        self.naming = TransformersNaming(whole)
         children = [each for each in whole.named_children() if isinstance(each[1], PreTrainedModel)]
         if not children:
             raise ValueError(OWN_ATTENTION)
@@ -60,10 +58,8 @@ class CausalModel(Model):
             raise
         except Exception as error:
             raise ValueError(f"its code fails on our operations: {first_line(error)}") from error
-        self.attention, self.is_batch_invariant = (
-            self._found.attention,
-            self._found.is_batch_invariant,
-        )
+        self.attention = self._found.attention
+        self.is_batch_invariant = self._found.is_batch_invariant
         lists = (each for each in trunk.modules() if isinstance(each, nn.ModuleList))
         self.layers = next(each for each in lists if self._found.modules[0] in each.modules())
         if shard:

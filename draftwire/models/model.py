@@ -41,7 +41,7 @@ class Model:
                 inner = math.prod(each.up.held_shape[1:]) // self.width
                 widths.append(each.top_k * (2 * inner + 3 * self.width))
             elif isinstance(each, Linear) and self.vocab_size not in each.stored.shape:
-                widths.append(3 * each.stored.held_shape[each.is_transposed])
+                widths.append(3 * each.held_shape[0])
         return max(widths) + 16 * self.width
 
     def load(self, loader: Loader) -> None:

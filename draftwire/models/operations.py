@@ -3,7 +3,6 @@
 Until it is loaded, each runs a cheap stand-in with no weights, which is what probe.py tries.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache, partial
@@ -13,7 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from draftwire.backends.base import Activation, Backend, Kernel, LinearKernel, NormWeights
+from draftwire.backends.base import (
+    Activation,
+    Backend,
+    ExpertsKernel,
+    Kernel,
+    LinearKernel,
+    NormWeights,
+)
 from draftwire.distributed.group import Group
 from draftwire.distributed.tables import embed, join_logits
 from draftwire.settings import Dtype
@@ -97,8 +103,13 @@ class Linear(Operation):
         return self
 
     @property
+    def held_shape(self) -> tuple[int, ...]:
+        """Its outputs and inputs, whichever way it is stored."""
+        return self.stored.held_shape[:: -1 if self.is_transposed else 1]
+
+    @property
     def kernel(self) -> LinearKernel:
-        return self._kernel or _StandIn(*self.stored.held_shape[:: -1 if self.is_transposed else 1])
+        return self._kernel or _StandIn(*self.held_shape)
 
     def load(self, loader: Loader) -> None:
         self._kernel, self._group = loader.linear(self), loader.group if self.split else None
@@ -175,7 +186,7 @@ class Experts(Operation):
         self.is_transposed, self.is_concatenated = stock.is_transposed, stock.is_concatenated
         self._activate: Kernel = stock._apply_gate if stock.has_gate else stock.act_fn.forward
         self._group: Group | None = None
-        self._kernel: Callable[[Tensor, Tensor, Kernel], Tensor] = self._stand_in
+        self._kernel: ExpertsKernel = self._stand_in
 
     def load(self, loader: Loader) -> None:
         up, down = (
@@ -207,14 +218,10 @@ class Vectors(Operation):
 
     def load(self, loader: Loader) -> None:
         [owner] = self._owners
-        for name, tensor in [
-            *owner.named_parameters(recurse=False),
-            *owner.named_buffers(recurse=False),
-        ]:
+        for name, tensor in [*owner.named_buffers(recurse=False)]:  # it has no parameters left
             stored = self._stored.get(name)
             tensor = loader.vector(stored) if stored else tensor.to(loader.backend.device)
-            delattr(owner, name)
-            owner.register_buffer(name, tensor)
+            setattr(owner, name, tensor)
 
 
 @cache

@@ -110,11 +110,8 @@ class ModelRunner(Runner):
         self.checkpoint = checkpoint = Checkpoint(settings.name, settings.revision)
         with checkpoint.reading():
             self.model = model = CausalModel(checkpoint.config, shard)
-            self.vocab_size, self.width, self.depth = (
-                model.vocab_size,
-                model.width,
-                len(model.layers),
-            )
+            self.vocab_size, self.width = model.vocab_size, model.width
+            self.depth = len(model.layers)
             if group:
                 self.hardware = tuple(chain(*group.all_gather(self.hardware)))
                 if len({*group.all_gather(repr(replace(settings, device="auto")))}) > 1:

@@ -46,7 +46,7 @@ class Shard:
                 " transformers has no plan for it that splits whole heads or MLPs"
             )
         for linear, style in styles.items():
-            outputs, inputs = linear.stored.shape[:: -1 if linear.is_transposed else 1]
+            outputs, inputs = linear.held_shape
             if style in ("colwise", "qkv"):
                 _cut(linear, Split.OUTPUTS, self._slices(outputs, 3 if style == "qkv" else 1))
             elif style == "rowwise":

@@ -26,11 +26,10 @@ def skeleton(config: Any) -> Any:
     if not (is_multimodal or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         raise ValueError(f"its type, {config.model_type}, is no causal language model")
     factory: Any = transformers.AutoModelForCausalLM
-    if is_multimodal:
-        factory = transformers.AutoModelForImageTextToText
     # With the checkpoint's dtype, this would switch torch's default for every thread.
     options: dict[str, Any] = {"attn_implementation": IMPLEMENTATION, "dtype": torch.float32}
     if is_multimodal:  # its other parts never run, and some know only their own implementations
+        factory = transformers.AutoModelForImageTextToText
         parts = {name: "eager" for name in config.sub_configs if getattr(config, name) is not text}
         everywhere = dict.fromkeys(["", *config.sub_configs], IMPLEMENTATION)
         options["attn_implementation"] = everywhere | parts

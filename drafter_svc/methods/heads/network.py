@@ -58,11 +58,8 @@ class HeadNetwork(Model):
         draft_vocab_size: int | None = None,
         prefix: str = "",
     ) -> None:
-        self.attention, self.width, self.vocab_size = (
-            attention,
-            config.hidden_size,
-            target.vocab_size,
-        )
+        self.attention = attention
+        self.width, self.vocab_size = config.hidden_size, target.vocab_size
         self.context = target.model.context  # a head's own is often just the length it trained on
         self._ids = ids = draft_vocabulary(weights, draft_vocab_size or self.vocab_size, target)
         outputs = self.vocab_size if ids is None else len(ids)
