@@ -1,4 +1,4 @@
-"""Chunked prefill: the sequences of a pass share one chunk of rows, first come, first served."""
+"""Chunked prefill: the sequences of a pass share one chunk of rows, in the order given."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar

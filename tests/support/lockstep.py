@@ -231,11 +231,21 @@ class Lockstep:
         return self.attached[-1]
 
     def submit(self, request, sample_index=0):
+        answer = self._prepare(request, sample_index)
+        self.engine.scheduler.add(answer.sequence)
+        return answer
+
+    def submit_samples(self, request):
+        """All of them, as one call."""
+        answers = [self._prepare(request, index) for index in range(request.samples)]
+        self.engine.scheduler.add(*(each.sequence for each in answers))
+        return answers
+
+    def _prepare(self, request, sample_index):
         answer, grammar = Answer(), request.guide and compiled(self.target, request.guide).result()
         answer.sequence = self.engine.new_sequence(
             request.prompt, request, answer.steps.append, sample_index, grammar
         )
-        self.engine.scheduler.add(answer.sequence)
         return answer
 
     def step(self):

@@ -10,7 +10,10 @@ from draftwire.cache.pages import Move
 from draftwire.cache.prefill import share_chunk
 from draftwire.cache.span import Span
 from draftwire.protocol.speculation import Draft
+from verifier_svc.engine.fairness import Shares, prefill_order
 from verifier_svc.engine.sequence import Sequence, SequenceStatus, Verdict
+
+MOST_OVERTAKEN = 16  # times, while it waits for pages
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Batch:
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the youngest sequence gives up its own."""
+    """Calls share the places, the pages and the prefill evenly. Among equals, the oldest wins."""
 
     def __init__(self, *, max_batch: int, prefill_chunk: int) -> None:
         self._max_batch, self._prefill_chunk = max_batch, prefill_chunk
@@ -49,6 +52,9 @@ class Scheduler:
         self.preemptions = 0
 
     def add(self, *sequences: Sequence) -> None:
+        """Queues the samples of one call."""
+        for sequence in sequences:
+            sequence.call = sequences[0].call
         self.waiting += (each for each in sequences if not each.ended)
 
     def end(self, sequence: Sequence) -> None:
@@ -71,28 +77,19 @@ class Scheduler:
         """
         for sequence in [each for each in self.running if each.paused and not each.budget]:
             self._preempt(sequence)
-        untied = [each for each in self.running if not each.budget]
-        served = 0
-        while served < len(untied):
-            if _reserve(untied[served]):
-                served += 1
-            else:
-                self._preempt(untied.pop())
+        for sequence in self._untied():
+            while sequence.status is SequenceStatus.RUNNING and not _reserve(sequence):
+                self._preempt(Shares(self.running).victim(self._untied()))
                 self.preemptions += 1
-        while self.waiting and len(self.running) < self._max_batch:
-            if (first := self.waiting[0]).paused:
-                self._move(first, SequenceStatus.PARKED)
-            elif _start(first):
-                self._move(first, SequenceStatus.RUNNING)
-            else:
-                break
+        while self.waiting and self._start_next():
+            pass
 
     def grant(self, sequence: Sequence, nodes: int) -> int:
         """Gives a budget of all the nodes, with their pages, or else none.
 
         So no tree is ever refused for its own size.
         """
-        is_decoding = sequence.status is SequenceStatus.RUNNING and len(sequence.pending) == 1
+        is_decoding = sequence.status is SequenceStatus.RUNNING and sequence.pending == 1
         fits = nodes and is_decoding and _reserve(sequence, nodes)
         sequence.budget = nodes if fits else 0
         return sequence.budget
@@ -109,7 +106,7 @@ class Scheduler:
             context=fmean([len(each.tokens) for each in running] or [0]),
             prefill_rows=min(
                 self._prefill_chunk,
-                sum(len(each.tokens) - each.table.length - 1 for each in running),
+                sum(each.pending - 1 for each in running),
             ),
         )
 
@@ -126,14 +123,16 @@ class Scheduler:
         A tree is never cut or dropped for its size, which would bias rejection sampling.
         """
         batch, self._last_group = Batch(), set(group)
-        for sequence, rows, is_whole in share_chunk(group, _rows_to_prefill, self._prefill_chunk):
-            table, tokens, tree = sequence.table, sequence.pending, sequence.tree
+        order = prefill_order({each: _rows_to_prefill(each) for each in group})
+        for sequence, rows, is_whole in share_chunk(order, _rows_to_prefill, self._prefill_chunk):
+            table, tree = sequence.table, sequence.tree
+            tokens = sequence.tokens[table.length : table.length + rows + is_whole]
             if is_whole:
                 nodes = zip(tree.parents, tree.tokens, strict=True)
                 batch.spans.append(table.extend(tokens, nodes, logit_rows=1 + len(tree)))
                 batch.decoding.append(sequence)
             elif rows:
-                batch.spans.append(table.extend(tokens[:rows], logit_rows=0))
+                batch.spans.append(table.extend(tokens, logit_rows=0))
             else:
                 continue
             batch.prefill_rows += rows
@@ -148,6 +147,44 @@ class Scheduler:
         if ends:
             self.end(sequence)
         return moves
+
+    def _start_next(self) -> bool:
+        """Starts or parks a waiting sequence, if it can. A call with a larger share makes room."""
+        first = Shares(self.running).neediest(self.waiting)
+        if first.paused:
+            self._move(first, SequenceStatus.PARKED)
+            return True
+        while not self._start(first):
+            shares, untied = Shares(self.running), self._untied()
+            if not (untied and shares.should_yield(victim := shares.victim(untied), first)):
+                return self._overtake(first)
+            self._preempt(victim)
+            self.preemptions += 1
+        return True
+
+    def _overtake(self, first: Sequence) -> bool:
+        """While a long prompt waits for pages, a few shorter ones may use what there is."""
+        if first.preempted or first.overtaken >= MOST_OVERTAKEN:
+            return False
+        new = (each for each in self.waiting if not (each.preempted or each.paused))
+        shortest = min(new, key=lambda each: len(each.tokens))
+        started = shortest is not first and self._start(shortest)
+        first.overtaken += started
+        return started
+
+    def _start(self, sequence: Sequence) -> bool:
+        """Cached pages come first, since those that others hold take no room."""
+        if len(self.running) >= self._max_batch:
+            return False
+        sequence.reuse_prefix()
+        if started := _reserve(sequence):
+            self._move(sequence, SequenceStatus.RUNNING)
+        else:
+            sequence.table.release()
+        return started
+
+    def _untied(self) -> list[Sequence]:
+        return [each for each in self.running if not each.budget]
 
     def _preempt(self, sequence: Sequence) -> None:
         """It resumes by prefilling what has left the cache by then, which gives the same KV."""
@@ -173,15 +210,7 @@ class Scheduler:
 
 def _rows_to_prefill(sequence: Sequence) -> int:
     sequence.reuse_prefix()
-    return len(sequence.pending) - 1
-
-
-def _start(sequence: Sequence) -> bool:
-    """Cached pages come first, since those that others hold take no room."""
-    sequence.reuse_prefix()
-    if not (started := _reserve(sequence)):
-        sequence.table.release()
-    return started
+    return sequence.pending - 1
 
 
 def _reserve(sequence: Sequence, nodes: int = 0) -> bool:

@@ -80,6 +80,9 @@ class Sequence:
     draft: Draft | None = None
     budget: int = 0  # above 0 from when a tree is asked for until its step
     profile: Profile = field(default_factory=Profile)  # kept only if the request asks
+    call: object = field(default_factory=object)  # the same for all of a call's samples
+    overtaken: int = 0  # times, while it waited for pages
+    passed_over: bool = False  # another call went first in the last chunk of prefill
     preempted: bool = False  # ever
     paused: bool = False  # its client is not reading
     queued_at: float = field(default_factory=time.perf_counter)
@@ -97,9 +100,9 @@ class Sequence:
         return self.draft.tree if self.draft else NO_TREE
 
     @property
-    def pending(self) -> list[int]:
-        """The committed tokens that have no KV yet: the root, or the rest of a prefill."""
-        return self.tokens[self.table.length :]
+    def pending(self) -> int:
+        """How many committed tokens have no KV yet: the root, or the rest of a prefill."""
+        return len(self.tokens) - self.table.length
 
     @property
     def useful_nodes(self) -> int:
