@@ -3,6 +3,8 @@
 Every node is processed by its own path, as if that had been committed. It holds no tensors.
 """
 
+from array import array
+from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -39,6 +41,32 @@ class Score(NamedTuple):
     top: list[tuple[int, float]]
 
 
+class Tally:
+    """How often each token occurs in a list that only grows, from `start` on."""
+
+    def __init__(self, tokens: list[int], start: int) -> None:
+        self._tokens, self._end = tokens, start
+        self._places: dict[int, int] = {}  # in the two arrays
+        self._distinct, self._counts = array("q"), array("d")
+
+    def through(self, path: Path) -> TokenValues:
+        """With the path's tokens counted too. Each committed token is read only once."""
+        for token in self._tokens[self._end :]:
+            if (place := self._places.setdefault(token, len(self._places))) == len(self._counts):
+                self._distinct.append(token)
+                self._counts.append(0)
+            self._counts[place] += 1
+        self._end = len(self._tokens)
+        distinct, counts = self._distinct[:], self._counts[:]
+        for token, count in Counter(path).items():
+            if token in self._places:
+                counts[self._places[token]] += count
+            else:
+                distinct.append(token)
+                counts.append(count)
+        return TokenValues(np.frombuffer(distinct, np.int64), np.frombuffer(counts, np.float64))
+
+
 class LogitsProcessor:
     """Follows one sequence. `tokens` is the sequence's own list, which only grows."""
 
@@ -57,10 +85,11 @@ class LogitsProcessor:
         self._repeats = sampling.repetition_penalty != 1
         self._counts = bool(sampling.presence_penalty or sampling.frequency_penalty)
         self._ends = np.array([*rules.end_tokens], np.int64)
-        self._history = np.zeros(0, np.int64)
+        self._seen, self._answered = Tally(tokens, 0), Tally(tokens, prompt_length)
         # The grammar at the nodes below the token at `_root`.
-        self._states: dict[Path, GrammarState] = {(): grammar} if grammar else {}
+        self._states: dict[Path, GrammarState] = {(): grammar.after(())} if grammar else {}
         self._root = prompt_length
+        self._tip: Path = ()  # the last of those nodes to be asked for
 
     @property
     def active(self) -> bool:
@@ -72,11 +101,10 @@ class LogitsProcessor:
         """For a row of `width` logits. Only `allowed` is cut to that width."""
         sampling, repetition, penalty = self._rules.sampling, None, None
         if self._repeats:
-            seen = np.unique(self._tokens_through(path))
+            seen = self._seen.through(path).tokens
             repetition = TokenValues(seen, np.full(len(seen), float(sampling.repetition_penalty)))
         if self._counts:
-            answer = self._tokens_through(path)[self._prompt_length :]
-            used, counts = np.unique(answer, return_counts=True)
+            used, counts = self._answered.through(path)
             penalty = TokenValues(
                 used, -sampling.presence_penalty - sampling.frequency_penalty * counts
             )
@@ -94,11 +122,6 @@ class LogitsProcessor:
     def _too_short(self, path: Path) -> bool:
         return len(self._tokens) + len(path) - self._prompt_length < self._rules.min_tokens
 
-    def _tokens_through(self, path: Path) -> NDArray[np.int64]:
-        if added := self._tokens[len(self._history) :]:
-            self._history = np.append(self._history, added)
-        return np.append(self._history, np.array(path, np.int64))
-
     def _allowed(self, path: Path, width: int) -> NDArray[np.bool_] | None:
         too_short, ends = self._too_short(path), self._ends[self._ends < width]
         state = self._state(path) if self._states else None
@@ -113,10 +136,14 @@ class LogitsProcessor:
         return allowed
 
     def _state(self, path: Path) -> "GrammarState":
-        if committed := tuple(self._tokens[self._root :]):
-            kept = max((each for each in self._states if each == committed[: len(each)]), key=len)
-            self._states = {(): self._states[kept].after(committed[len(kept) :])}
+        """Committed tokens take no copy of the matcher, and a branch of a tree takes one."""
+        if committed := self._tokens[self._root :]:
+            self._states, self._tip = {(): self._states[()].advance(committed)}, ()
             self._root = len(self._tokens)
         if path not in self._states:
-            self._states[path] = self._state(path[:-1]).after(path[-1:])
+            if self._tip and self._tip == path[:-1]:
+                self._states[path] = self._states[self._tip].advance(path[-1:])
+            else:
+                self._states[path] = self._states[()].after(path)
+            self._tip = path
         return self._states[path]

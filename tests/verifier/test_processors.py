@@ -9,6 +9,10 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from draftwire import Guide, Request, RequestError, Sampling
+from draftwire.sampling.grammar.compiler import GrammarCompiler
+from draftwire.sampling.grammar.state import GrammarState
+from draftwire.sampling.processors import LogitsProcessor
+from draftwire.sampling.rules import Rules
 from tests.support.lockstep import (
     GREEDY,
     Lockstep,
@@ -156,3 +160,36 @@ def test_an_unseeded_request_is_shaped_too(target):
     results = pair.run(*[Request(PROMPT, sampling=Sampling(), guide=Guide(regex="[ab]{9}"))] * 8)
     assert all(regex.fullmatch("[ab]{9}", each.text) for each in results)
     assert len({each.text for each in results}) > 1
+
+
+class CountedReads(list):
+    reads = 0
+
+    def __getitem__(self, index):
+        self.reads += len(part := super().__getitem__(index))
+        return part
+
+
+def test_penalties_read_each_token_once_and_give_each_distinct_one_once():
+    tokens, sampling = CountedReads([1, 2]), Sampling(repetition_penalty=2, frequency_penalty=1)
+    processor = LogitsProcessor(Rules(sampling=sampling), tokens, 2)
+    for step in range(3000):
+        tokens.append(2 + step % 3)
+        row = processor.for_row((4, 9, 9), 16)
+    assert tokens.reads == 3002 + 3000
+    assert sorted(row.repetition.tokens) == [1, 2, 3, 4, 9]
+    assert dict(zip(*row.penalty, strict=True)) == {2: -1000, 3: -1000, 4: -1001, 9: -2}
+
+
+def test_a_grammar_is_copied_for_each_branch_and_never_for_a_committed_token(monkeypatch):
+    grammar = GrammarCompiler(byte_tokenizer()).compile(Guide(regex="(ab|cd)+")).result()
+    (a, b, c, d), tokens, copies = byte_tokenizer().encode("abcd"), [0], []
+    processor, after = LogitsProcessor(Rules(), tokens, 1, grammar), GrammarState.after
+    monkeypatch.setattr(GrammarState, "after", lambda *args: copies.append(args[1]) or after(*args))
+    for token in [a, b] * 20:
+        assert processor.for_row((), 256).allowed[token]
+        tokens.append(token)
+    paths = (a,), (a, b), (a, b, c), (a, a), (c,), (c, d)
+    allowed = [{*processor.for_row(path, 256).allowed.nonzero()[0]} for path in paths]
+    assert allowed == [{b}, {a, c}, {d}, set(), {d}, {a, c}]
+    assert copies == [(a,), (a, a), (c,)]

@@ -15,7 +15,7 @@ from draftwire.backends.base import Batch, Forward, Hidden
 from draftwire.backends.selection import open_backend
 from draftwire.cache.pages import PageTable
 from draftwire.cache.prefill import share_chunk
-from draftwire.cache.span import Span
+from draftwire.cache.span import PAGE_SIZE, Span
 from draftwire.models.runner import Runner
 from draftwire.protocol.speculation import FeatureNeeds
 from draftwire.sampling.processors import Path
@@ -83,8 +83,9 @@ class HeadDrafter(NeuralDrafter):
 
     def reserve(self, sequence: Sequence) -> bool:
         track = self._tracks[sequence]
-        reused = track.table.reuse(self._row_tokens(sequence))
-        del track.backlog[: reused * self.features.row_bytes]
+        if self._waiting(track) > PAGE_SIZE:  # listing the rows takes longer the more there are
+            reused = track.table.reuse(self._row_tokens(sequence))
+            del track.backlog[: reused * self.features.row_bytes]
         rows = len(sequence.tokens) - 1 - track.start
         return track.table.reserve(rows + self.tentative_slots(sequence))
 

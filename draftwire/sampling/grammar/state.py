@@ -8,7 +8,11 @@ from numpy.typing import NDArray
 
 
 class GrammarState:
-    """It never changes. A forbidden token breaks a matcher for good, so each state has its own."""
+    """What it allows never changes.
+
+    A forbidden token breaks a matcher for good, so each branch of a tree needs a copy. llguidance
+    can roll back instead, but keeps its last mask cached, and may give that for another branch.
+    """
 
     def __init__(self, matcher: LLMatcher, vocabulary: LLTokenizer) -> None:
         self._matcher, self._vocabulary = matcher, vocabulary
@@ -17,23 +21,37 @@ class GrammarState:
         failure = matcher.get_error().removesuffix("<non-verbose/>")
         self.failure = failure.replace("NoExtensionBias", "no text fits it")
         self.is_complete = not self.failure and matcher.is_accepting()
+        self._spell_out_special_token()
 
     def after(self, tokens: Iterable[int]) -> "GrammarState":
-        matcher = self._matcher.deep_copy()
-        matcher.consume_tokens(list(tokens))
-        return GrammarState(matcher, self._vocabulary)
+        """Copies the matcher, which takes longer the longer the answer is."""
+        return self._consume(self._matcher.deep_copy(), tokens)
+
+    def advance(self, tokens: Iterable[int]) -> "GrammarState":
+        """Hands the matcher on, so that no other state can follow from this one."""
+        state = self._consume(self._matcher, tokens)
+        del self._matcher
+        return state
 
     def allowed(self, width: int) -> NDArray[np.bool_]:
         """Which of the first `width` tokens can continue the text."""
-        vocabulary, end = self._vocabulary, self._vocabulary.eos_token
+        end = self._vocabulary.eos_token
         allowed = np.zeros(max(width, end), np.bool_)
         if not self.failure:
             allowed[:end] = np.unpackbits(self._bits, count=end, bitorder="little")
-        # Where forced text spells a special token's name, llguidance asks for that token, and
-        # would then reject it.
+        return allowed[:width]
+
+    def _consume(self, matcher: LLMatcher, tokens: Iterable[int]) -> "GrammarState":
+        matcher.consume_tokens(list(tokens))
+        return GrammarState(matcher, self._vocabulary)
+
+    def _spell_out_special_token(self) -> None:
+        """Where forced text spells one's name, llguidance asks for it, and would then reject it."""
+        vocabulary = self._vocabulary
+        allowed = self.allowed(vocabulary.eos_token)
         first = int(allowed.argmax())
         if allowed[first] and vocabulary.is_special_token(first):
             allowed[first] = False
             byte = self._matcher.deep_copy().compute_ff_bytes()[:1]
             allowed[vocabulary.tokenize_bytes(byte)[:1]] = True
-        return allowed[:width]
+            self._bits = np.packbits(allowed, bitorder="little")
