@@ -7,6 +7,7 @@
 #include "../portable/math.h"
 #include "elementwise.h"
 #include "require.h"
+#include "scratch.h"
 #include "serial_block.h"
 #include "simd.h"
 #include "threads.h"
@@ -16,8 +17,11 @@ namespace {
 
 constexpr int kTaskQueries = 24;
 constexpr int kPageVectors = kPageSize / kLanes;
-constexpr int kAccumulators = 8;
-constexpr int kLineFloats = 16;
+// Pages are read in blocks: one core needs several streams to draw the memory's full bandwidth.
+constexpr int kBlockPages = 4, kBlockSlots = kBlockPages * kPageSize;
+// A tile is so many queries by so many vectors, whose sums fill three quarters of the registers.
+constexpr int kTileQueries = 6, kTileVectors = kRegisters / 8;
+constexpr int kTilePages = std::max(1, kTileVectors / kPageVectors);
 
 struct Query {
   const float* vector;
@@ -43,27 +47,79 @@ struct Head {
   }
 };
 
-// Pages are scattered, so the hardware cannot foresee the next one: `ahead` is prefetched.
+// Pages are scattered, so the hardware cannot foresee the next block. It is prefetched evenly over
+// the steps of the work on this one, so that memory and arithmetic are busy at the same time.
+struct Prefetch {
+  const char* pages[kBlockPages];
+  size_t offset, stride;  // in 256ths of a byte
+
+  void step() {
+#pragma GCC unroll 8
+    for (const char* page : pages) __builtin_prefetch(page + (offset >> 8));
+    offset += stride;
+  }
+};
+
+// Of the keys or values from page `first`, short of those beyond page `last`.
+Prefetch prefetch(const Head& head, const float* cache, int first, int last, int steps) {
+  Prefetch ahead{{}, 0, (sizeof(float) * head.pages.head_dim * kPageSize << 8) / steps};
+  for (int p = 0; p < kBlockPages; ++p)
+    ahead.pages[p] = reinterpret_cast<const char*>(cache + head.offset(std::min(first + p, last)));
+  return ahead;
+}
+
+// Calls f(first query, count as a constant) for tiles of nearly equal size.
+template <class F>
+inline void for_tiles(int count, F f) {
+  for (int q = 0, left = ceil_div(count, kTileQueries); left > 0; --left) {
+    const int size = (count - q) / left;
+    with_constant<kTileQueries>(size, [&](auto tile) { f(q, tile); });
+    q += size;
+  }
+}
+
+// Scores kTilePages pages from `page`. Page `last` stands in for any beyond it.
 template <int Queries>
-void score_page(const Query* queries, const float* keys, const float* ahead, int head_dim,
-                int page) {
-  Vec sums[Queries][kPageVectors] = {};
-  for (int d = 0; d < head_dim; ++d) {
-    __builtin_prefetch(ahead + d * kPageSize);
+void score_tile(const Query* queries, const Head& head, int page, int last, Prefetch& pending) {
+  constexpr int kVectors = kTilePages * kPageVectors;
+  const float* keys[kVectors];
+  for (int v = 0; v < kVectors; ++v)
+    keys[v] = head.keys(std::min(page + v / kPageVectors, last)) + v % kPageVectors * kLanes;
+  Prefetch ahead = pending;
+  Vec sums[Queries][kVectors] = {};
+  for (int d = 0; d < head.pages.head_dim; ++d) {
+    ahead.step();
+    Vec elements[kVectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) elements[v] = load(keys[v] + d * kPageSize);
 #pragma GCC unroll 8
     for (int q = 0; q < Queries; ++q) {
       const Vec element = broadcast(queries[q].vector[d]);
 #pragma GCC unroll 4
-      for (int v = 0; v < kPageVectors; ++v) {
-        sums[q][v] = multiply_add(element, load(keys + d * kPageSize + v * kLanes), sums[q][v]);
-      }
+      for (int v = 0; v < kVectors; ++v)
+        sums[q][v] = multiply_add(element, elements[v], sums[q][v]);
     }
   }
+  pending.offset = ahead.offset;
 #pragma GCC unroll 8
   for (int q = 0; q < Queries; ++q) {
 #pragma GCC unroll 4
-    for (int v = 0; v < kPageVectors; ++v)
+    for (int v = 0; v < kVectors; ++v)
       store(queries[q].scores + page * kPageSize + v * kLanes, sums[q][v]);
+  }
+}
+
+void score(const Query* queries, int count, const Head& head, int first, int last) {
+  const int steps =
+      ceil_div(count, kTileQueries) * (kBlockPages / kTilePages) * head.pages.head_dim;
+  for (int block = first; block <= last; block += kBlockPages) {
+    const int next = block + kBlockPages;
+    Prefetch ahead = next <= last ? prefetch(head, head.pages.keys, next, last, steps)
+                                  : prefetch(head, head.pages.values, first, last, steps);
+    for (int page = block; page < next && page <= last; page += kTilePages) {
+      for_tiles(count,
+                [&](int q, auto tile) { score_tile<tile>(queries + q, head, page, last, ahead); });
+    }
   }
 }
 
@@ -83,82 +139,109 @@ void softmax(const Query& query, const AttentionShape& shape) {
   block.each(n, [=](int i) { scores[i] *= share; });
 }
 
-template <int Vectors>
-inline void add_columns(float* out, const float* probs, const float* values, int count,
-                        int head_dim, int lanes = kLanes) {
-  Vec sums[Vectors];
+// out += probability * value, for `count` positions from `from` in order, whose slots begin at
+// `slot`. It does the columns from `column` that fill `Vectors` vectors of `lanes` lanes.
+template <int Queries, int Vectors>
+inline void add_tile(const Query* queries, const Head& head, int from, int slot, int count,
+                     int column, int lanes, Prefetch& pending) {
+  Prefetch ahead = pending;
+  Vec sums[Queries][Vectors];
 #pragma GCC unroll 8
-  for (int v = 0; v < Vectors; ++v) sums[v] = load(out + v * kLanes, lanes);
-  for (int i = 0; i < count; ++i) {
-    const Vec prob = broadcast(probs[i]);
+  for (int q = 0; q < Queries; ++q) {
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v)
+      sums[q][v] = load(queries[q].out + column + v * kLanes, lanes);
+  }
+  for (int i = 0; i < count;) {
+    const float* value = head.value(slot + i) + column;
+    const int page_end = std::min(count, i + kPageSize - (slot + i) % kPageSize);
+    for (; i < page_end; ++i, value += head.pages.head_dim) {
+      ahead.step();
+      Vec elements[Vectors];
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) elements[v] = load(value + v * kLanes, lanes);
 #pragma GCC unroll 8
-    for (int v = 0; v < Vectors; ++v) {
-      sums[v] = multiply_add(prob, load(values + i * head_dim + v * kLanes, lanes), sums[v]);
+      for (int q = 0; q < Queries; ++q) {
+        const Vec probability = broadcast(queries[q].scores[from + i]);
+#pragma GCC unroll 4
+        for (int v = 0; v < Vectors; ++v)
+          sums[q][v] = multiply_add(probability, elements[v], sums[q][v]);
+      }
     }
   }
+  pending.offset = ahead.offset;
 #pragma GCC unroll 8
-  for (int v = 0; v < Vectors; ++v) store(out + v * kLanes, sums[v], lanes);
+  for (int q = 0; q < Queries; ++q) {
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v)
+      store(queries[q].out + column + v * kLanes, sums[q][v], lanes);
+  }
 }
 
-// out += probs[i] * values[i], for i in order.
-void add_values(float* out, const float* probs, const float* values, int count, int head_dim) {
-  int d = 0;
-  while (head_dim - d >= kLanes) {
-    with_constant<kAccumulators>(
-        std::min(kAccumulators, (head_dim - d) / kLanes), [&](auto vectors) {
-          add_columns<vectors>(out + d, probs, values + d, count, head_dim);
-          d += vectors * kLanes;
-        });
+// The same, for all columns.
+template <int Queries>
+void add_values(const Query* queries, const Head& head, int from, int slot, int count,
+                Prefetch& ahead) {
+  constexpr int kWide = kTileVectors * kLanes;
+  const int head_dim = head.pages.head_dim;
+  int column = 0;
+  for (; column + kWide <= head_dim; column += kWide)
+    add_tile<Queries, kTileVectors>(queries, head, from, slot, count, column, kLanes, ahead);
+  for (; column + kLanes <= head_dim; column += kLanes)
+    add_tile<Queries, 1>(queries, head, from, slot, count, column, kLanes, ahead);
+  if (column < head_dim)
+    add_tile<Queries, 1>(queries, head, from, slot, count, column, head_dim - column, ahead);
+}
+
+// The positions that all the queries see in their own slots are added for a tile at a time. Each
+// query adds its others alone, before and after those, so every sum stays in position order.
+void weigh(const Query* queries, int count, const Head& head, int last_page) {
+  const int head_dim = head.pages.head_dim;
+  int begin = 0, end = INT_MAX;
+  for (int q = 0; q < count; ++q) {
+    begin = std::max(begin, queries[q].first);
+    end = std::min(end, queries[q].tail_start);
   }
-  if (d < head_dim) add_columns<1>(out + d, probs, values + d, count, head_dim, head_dim - d);
+  if (begin >= end) begin = end = 0;
+  Prefetch none = prefetch(head, head.pages.values, last_page, last_page, INT_MAX);
+  for (const Query* query = queries; query < queries + count; ++query) {
+    std::fill_n(query->out, head_dim, 0.0f);
+    if (query->first < begin)
+      add_values<1>(query, head, query->first, query->first, begin - query->first, none);
+  }
+  const int passes = std::max(1, head_dim / (kTileVectors * kLanes));
+  const int steps = ceil_div(count, kTileQueries) * passes * kBlockSlots;
+  for (int from = begin, to; from < end; from = to) {
+    const int next = from / kPageSize + kBlockPages;
+    to = std::min(end, next * kPageSize);
+    Prefetch ahead = prefetch(head, head.pages.values, next, last_page, steps);
+    for_tiles(count, [&](int q, auto tile) {
+      add_values<tile>(queries + q, head, from, from, to - from, ahead);
+    });
+  }
+  for (const Query* query = queries; query < queries + count; ++query) {
+    const int from = std::max(end, query->first);
+    if (from < query->tail_start)
+      add_values<1>(query, head, from, from, query->tail_start - from, none);
+    for (int p = query->tail_start; p <= query->last; ++p)
+      add_values<1>(query, head, p, query->tail[query->last - p], 1, none);
+  }
 }
 
 void attend_queries(Query* queries, int count, const Head& head, const AttentionShape& shape) {
-  const int head_dim = head.pages.head_dim, page_floats = head_dim * kPageSize;
   int first_page = INT_MAX, last_page = 0;
   for (int q = 0; q < count; ++q) {
     first_page = std::min(first_page, queries[q].first / kPageSize);
     last_page = std::max(last_page, queries[q].tail[0] / kPageSize);
   }
-  thread_local std::vector<float> scores;
-  const size_t slots = size_t(last_page + 1) * kPageSize;
-  if (scores.size() < count * slots) scores.resize(count * slots);
-  for (int q = 0; q < count; ++q) queries[q].scores = scores.data() + q * slots;
+  thread_local Scratch scratch;
+  const size_t slots = size_t(last_page + kTilePages) * kPageSize;
+  float* scores = scratch.rows(count, slots);
+  for (int q = 0; q < count; ++q) queries[q].scores = scores + q * slots;
 
-  constexpr int kTile = kAccumulators / kPageVectors;
-  for (int page = first_page; page <= last_page; ++page) {
-    const float* ahead =
-        page < last_page ? head.keys(page + 1) : head.value(first_page * kPageSize);
-    for (int q = 0; q < count; q += kTile) {
-      with_constant<kTile>(std::min(kTile, count - q), [&](auto tile) {
-        score_page<tile>(queries + q, head.keys(page), ahead, head_dim, page);
-      });
-    }
-  }
-  for (int q = 0; q < count; ++q) {
-    softmax(queries[q], shape);
-    std::fill_n(queries[q].out, head_dim, 0.0f);
-  }
-  const int share = ceil_div(page_floats, count * kLineFloats) * kLineFloats;
-  for (int page = first_page; page <= last_page; ++page) {
-    const float* ahead = head.value(std::min(page + 1, last_page) * kPageSize);
-    for (int q = 0; q < count; ++q) {
-      for (int i = q * share; i < std::min(page_floats, (q + 1) * share); i += kLineFloats) {
-        __builtin_prefetch(ahead + i);
-      }
-      const Query& query = queries[q];
-      const int from = std::max(query.first, page * kPageSize);
-      const int to = std::min(query.tail_start, (page + 1) * kPageSize);
-      if (from < to)
-        add_values(query.out, query.scores + from, head.value(from), to - from, head_dim);
-    }
-  }
-  for (int q = 0; q < count; ++q) {
-    const Query& query = queries[q];
-    for (int p = query.tail_start; p <= query.last; ++p) {
-      add_values(query.out, query.scores + p, head.value(query.tail[query.last - p]), 1, head_dim);
-    }
-  }
+  score(queries, count, head, first_page, last_page);
+  for (int q = 0; q < count; ++q) softmax(queries[q], shape);
+  weigh(queries, count, head, last_page);
 }
 
 void store_kv(const Head& head, int slot, const float* key, const float* value) {
