@@ -68,6 +68,8 @@ def load_engine(settings: DrafterSettings, report: Report, telemetry: "Telemetry
         features=drafter.features,
         fixed_budget=settings.limits.fixed_budget,
         hardware=drafter.hardware,
+        modes=drafter.modes,
+        cache_tokens=drafter.cache_tokens,
     )
     tokenizer = drafter.tokenizer
     compile_guide = None if tokenizer is None else GrammarCompiler(tokenizer, trusted=True).compile

@@ -64,14 +64,16 @@ class TreeLimits:
 
 @dataclass(frozen=True)
 class LookupSettings:
-    """How many of the last tokens must, and may, match an earlier place."""
+    """How many of the last tokens must, and may, match an earlier place, and what is remembered."""
 
     min_match: int = 1
     max_match: int = 32
+    memory: float = 100  # MB, for earlier answers
 
     def __post_init__(self) -> None:
         require_range("--max-match", self.max_match, 1, 1024)
         require_range("--min-match", self.min_match, 1, self.max_match)
+        require_range("--lookup-memory", self.memory, 0, 16_000)
 
 
 NGRAM = LookupSettings(min_match=2, max_match=4)

@@ -34,6 +34,9 @@ class DraftingOptions:
     max_match: Annotated[
         int | None, Option(help="The most tokens that are matched: 32, or 4 for ngram.")
     ] = None
+    lookup_memory: Annotated[
+        float, Option(help="The MB in which lookup remembers earlier answers; 0 for none.")
+    ] = LookupSettings.memory
     feature_layer: Annotated[
         list[int] | None,
         Option(help="Give a head the target's state after this many layers. Repeatable."),
@@ -58,7 +61,7 @@ class DraftingOptions:
             method=method,
             target=target,
             feature_layers=tuple(self.feature_layer or ()),
-            lookup=LookupSettings(shortest, longest),
+            lookup=LookupSettings(shortest, longest, self.lookup_memory),
             with_lookup=self.lookup,
             limits=self.limits,
         )

@@ -36,10 +36,7 @@ class GuideOptions:
     def guide(self) -> Guide | None:
         if self == GuideOptions():
             return None
-        try:
-            schema = self.json_schema.read_text("utf-8-sig") if self.json_schema else None
-        except UnicodeDecodeError:
-            raise RequestError(f"{self.json_schema} is not UTF-8") from None
+        schema = read_text(self.json_schema) if self.json_schema else None
         return Guide(json_schema=schema, regex=self.regex, choice=self.choice or ())
 
 
@@ -55,6 +52,9 @@ class RequestOptions:
     ignore_eos: Annotated[
         bool, Option("--ignore-eos", help="Go on past an end-of-sequence token.")
     ] = False
+    prediction: Annotated[
+        Path | None, Option(help="A file with a text that much of the answer should equal.")
+    ] = None
     temperature: Temperature = Sampling.temperature
     filters: FilterOptions
     penalties: PenaltyOptions
@@ -69,4 +69,12 @@ class RequestOptions:
             ignore_eos=self.ignore_eos,
             sampling=replace(self.filters.sampling(self.temperature), **vars(self.penalties)),
             guide=self.form.guide(),
+            prediction=read_text(self.prediction) if self.prediction else "",
         )
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise RequestError(f"{path} is not UTF-8") from None

@@ -21,6 +21,7 @@ class Limits:
     max_prompt_tokens: Annotated[
         int | None, Option("The longest prompt. By default, what the context holds.", 1)
     ] = None
+    max_prediction_tokens: Annotated[int, Option("A longer prediction is ignored.", 0)] = 32768
     max_messages: Annotated[int, Option("The most messages in a conversation.", 1)] = 4096
     max_samples: Annotated[int, Option("The most answers to a request.", 1)] = 128
     max_logprobs: Annotated[int, Option("The most alternatives beside a token.", 0)] = 20

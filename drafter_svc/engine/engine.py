@@ -10,7 +10,7 @@ from drafter_svc.engine.session import Compile, Send, Session
 from drafter_svc.methods.base import Drafter
 from drafter_svc.tree.sequence import Phase, Sequence
 from drafter_svc.work import Observer, Work
-from draftwire.protocol.speculation import Crowding, DrafterEvent, Hello, Welcome
+from draftwire.protocol.speculation import Crowding, DrafterEvent, Hello, Mode, Welcome
 
 GRAMMAR_POLL = 0.005  # seconds
 
@@ -91,6 +91,8 @@ class Engine:
         chosen = due or sorted(behind, key=lambda each: len(each.tokens))  # the shortest first
         if not chosen:
             return any(session.work_ahead() for session in self._sessions)
+        # Lookup goes first and alone, so that it is not charged for a model's time.
+        chosen = [each for each in chosen if each.mode is Mode.LOOKUP] or chosen
         start = time.perf_counter()
         batch = {each: places[each] for each in chosen if self.drafter.reserve(each)}
         for session, sequence_id in (places[each] for each in chosen if each not in batch):

@@ -44,7 +44,7 @@ LEARNED_CANDIDATES = 4
 class Session:
     """Does no I/O, and belongs to the model thread.
 
-    Sessions share cached prefixes only if they have the same `scope`.
+    Sessions share cached prefixes and remembered answers only if they have the same `scope`.
     """
 
     def __init__(
@@ -81,7 +81,8 @@ class Session:
                     self._drafter.take_features(known, start, data)
                 case Verdict() if known:
                     self._follow(known, event)
-                case Close(sequence_id, traceparent) if known:
+                case Close(sequence_id, traceparent, tokens) if known:
+                    known.tokens += tokens
                     self._trace(known, traceparent)
                     self._drafter.close(self.sequences.pop(sequence_id))
                     self.compiling.pop(sequence_id, None)
@@ -193,6 +194,8 @@ class Session:
             random,
             self._target,
             self._calibration,
+            event.mode,
+            event.prediction,
             traceparent=event.traceparent,
         )
         sequence.processor = LogitsProcessor(

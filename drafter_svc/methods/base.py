@@ -5,7 +5,7 @@ from typing import Any
 
 from drafter_svc.tree.expansion import CandidateSource
 from drafter_svc.tree.sequence import Sequence
-from draftwire.protocol.speculation import FeatureNeeds
+from draftwire.protocol.speculation import FeatureNeeds, Mode
 from draftwire.sampling.tree import Tree
 
 
@@ -15,7 +15,9 @@ class Drafter(ABC):
     tokenizer: Any = None  # without one, it drafts with no regard to a grammar
     tokenizer_fingerprint = ""
     features: FeatureNeeds | None = None
-    hardware: tuple[str, ...] = ()  # as in the hello
+    hardware: tuple[str, ...] = ()  # this and the next two are as in the hello
+    modes: tuple[Mode, ...] = (Mode.MODEL,)
+    cache_tokens = 0
     max_context: int  # the most tokens that a sequence and its tree may hold together
 
     def held_pages(self) -> int:

@@ -19,7 +19,7 @@ def load_drafter(settings: DrafterSettings, progress: "Progress" = lambda _: Non
     method = method_of(settings, progress)
     if settings.feature_layers and method not in (Method.EAGLE3, Method.DFLASH):
         raise StartupError(f"--feature-layer is for eagle3 and dflash, not for --method {method}")
-    lookup = LookupDrafter(settings.lookup, settings.limits)
+    lookup = LookupDrafter(settings.lookup, settings.limits, remembers=settings.model.prefix_cache)
     if settings.is_lookup:
         return lookup
     neural = _load_neural(settings, method, progress)

@@ -1,38 +1,50 @@
-"""`suffix` and `ngram`: drafts from where a sequence repeats itself. They need no model."""
+"""`suffix` and `ngram`: drafts from repeats and predictions. They need no model."""
 
+from drafter_svc.lookup.index import Index
+from drafter_svc.lookup.memory import Memory
 from drafter_svc.methods.base import Drafter
 from drafter_svc.settings import LookupSettings, TreeLimits
-from drafter_svc.tree.automaton import Automaton
 from drafter_svc.tree.builder import Candidates
 from drafter_svc.tree.expansion import CandidateSource, expand_trees
 from drafter_svc.tree.sequence import Parent, Sequence
 from draftwire.cache.prefill import share_chunk
+from draftwire.protocol.speculation import Mode
+from draftwire.sampling.prediction import Prediction
+from draftwire.sampling.processors import Path
 from draftwire.sampling.tree import Tree
 from draftwire.serving.hardware import own_cores
 
 CHUNK = 4096  # tokens that are indexed between two looks at the trees that are due
-LONG_MATCH = 8  # from here on, a draft model would add little
+SURE = 0.9  # from this chance on, a draft model would add little
 MOST_SKIPPED = 64  # tokens, which the draft model must then take in one pass
 
 
 class LookupDrafter(Drafter):
     max_context = 2**31 - 1
+    modes = (Mode.LOOKUP,)
     levels_are_free = True
 
-    def __init__(self, settings: LookupSettings, limits: TreeLimits) -> None:
+    def __init__(self, settings: LookupSettings, limits: TreeLimits, *, remembers: bool) -> None:
         self.settings, self.limits, self.hardware = settings, limits, own_cores()
+        self._memory = Memory(settings) if remembers else None
 
     def open(self, sequence: Sequence) -> None:
-        sequence.lookup = Automaton(self.settings)
+        tokens, target, prediction = sequence.tokens, sequence.target, None
+        if sequence.prediction:
+            prediction = Prediction(sequence.prediction, tokens, sequence.prompt_length)
+        # A verifier may come back at the same address with another model.
+        scope = repr((sequence.cache_salt, target.model, target.vocab_size))
+        memory = self._memory if target.prefix_cache else None
+        sequence.lookup = Index(self.settings, tokens, prediction, memory, scope)
 
     def reserve(self, sequence: Sequence) -> bool:
         return True
 
     def prefill(self, sequences: list[Sequence]) -> list[Sequence]:
-        for sequence, count, _ in share_chunk(sequences, _unindexed, CHUNK):
-            index = _index(sequence)
-            index.extend(sequence.tokens[len(index) : len(index) + count])
-        return [each for each in sequences if not _unindexed(each)]
+        shares = [*share_chunk(sequences, lambda each: _index(each).unindexed, CHUNK)]
+        for sequence, count, _ in shares:
+            _index(sequence).extend(count)
+        return [sequence for sequence, _, is_whole in shares if is_whole]
 
     def draft(self, sequences: list[Sequence]) -> list[Tree]:
         return expand_trees(self, sequences)
@@ -41,57 +53,63 @@ class LookupDrafter(Drafter):
         return self
 
     def rollback(self, sequence: Sequence, path: tuple[int, ...]) -> None:
-        """The automaton holds only committed tokens."""
+        """The index holds only committed tokens."""
 
     def close(self, sequence: Sequence) -> None:
+        _index(sequence).remember()
         sequence.lookup = None
 
     def candidates(self, parents: list[Parent]) -> list[Candidates]:
-        found = (
-            _current(each).candidates(path, self.limits.max_children) for each, path in parents
-        )
-        return [Candidates([*chances], [*chances.values()], by_lookup=True) for chances in found]
+        return [self.candidates_at(*each) for each in parents]
+
+    def candidates_at(self, sequence: Sequence, path: Path) -> Candidates:
+        source, chances = _index(sequence).candidates(path, self.limits.max_children)
+        return Candidates([*chances], [*chances.values()], source=source)
 
 
 class WithLookup(Drafter):
-    """A neural method whose trees also get lookup's candidates. A long match skips it.
+    """A neural method whose trees also get lookup's candidates, and which a sure match skips.
 
-    The method itself finds those candidates in `Sequence.lookup`.
+    The method itself finds those candidates in `Sequence.lookup`. It never sees a sequence that
+    was opened for lookup alone.
     """
+
+    modes = Mode.MODEL, Mode.LOOKUP
 
     def __init__(self, model: Drafter, lookup: LookupDrafter) -> None:
         self.model, self._lookup = model, lookup
         self.tokenizer, self.tokenizer_fingerprint = model.tokenizer, model.tokenizer_fingerprint
         self.max_context, self.features = model.max_context, model.features
-        self.hardware = model.hardware
-        self._drafted_at: dict[Sequence, int] = {}  # its length when the model last ran
+        self.hardware, self.cache_tokens = model.hardware, model.cache_tokens
+        # For each of the model's sequences, its length when the model last ran.
+        self._drafted_at: dict[Sequence, int] = {}
 
     def held_pages(self) -> int:
         return self.model.held_pages()
 
     def open(self, sequence: Sequence) -> None:
-        self._drafted_at[sequence] = len(sequence.tokens)
         self._lookup.open(sequence)
-        self.model.open(sequence)
+        if sequence.mode is Mode.MODEL:
+            self._drafted_at[sequence] = len(sequence.tokens)
+            self.model.open(sequence)
 
     def take_features(self, sequence: Sequence, start: int, data: bytes) -> None:
         self.model.take_features(sequence, start, data)
 
     def can_prefill(self, sequence: Sequence) -> bool:
-        return self.model.can_prefill(sequence)
+        return sequence.mode is Mode.LOOKUP or self.model.can_prefill(sequence)
 
     def reserve(self, sequence: Sequence) -> bool:
-        return self.model.reserve(sequence)
+        return sequence.mode is Mode.LOOKUP or self.model.reserve(sequence)
 
     def prefill(self, sequences: list[Sequence]) -> list[Sequence]:
         indexed = self._lookup.prefill(sequences)
-        return [each for each in self.model.prefill(sequences) if each in indexed]
+        ready = self.model.prefill([each for each in sequences if each.mode is Mode.MODEL])
+        return [each for each in indexed if each.mode is Mode.LOOKUP or each in ready]
 
     def draft(self, sequences: list[Sequence]) -> list[Tree]:
-        methods, trees = (
-            {each: self._method_for(each) for each in sequences},
-            dict[Sequence, Tree](),
-        )
+        methods = {each: self._method_for(each) for each in sequences}
+        trees: dict[Sequence, Tree] = {}
         for method in (self.model, self._lookup):
             own = [each for each in sequences if methods[each] is method]
             trees |= dict(zip(own, method.draft(own), strict=True))
@@ -101,33 +119,29 @@ class WithLookup(Drafter):
         return self._method_for(sequence).ahead(sequence)
 
     def rollback(self, sequence: Sequence, path: tuple[int, ...]) -> None:
-        self.model.rollback(sequence, path)
+        if sequence.mode is Mode.MODEL:
+            self.model.rollback(sequence, path)
 
     def close(self, sequence: Sequence) -> None:
-        del self._drafted_at[sequence]
         self._lookup.close(sequence)
-        self.model.close(sequence)
+        if sequence.mode is Mode.MODEL:
+            del self._drafted_at[sequence]
+            self.model.close(sequence)
 
     def _method_for(self, sequence: Sequence) -> Drafter:
         """Decided from committed tokens alone, and so before any draw."""
+        if sequence.mode is Mode.LOOKUP:
+            return self._lookup
         skipped = len(sequence.tokens) - self._drafted_at[sequence]
-        long = max(LONG_MATCH, self._lookup.settings.min_match)
-        if _current(sequence).match().length >= long and skipped <= MOST_SKIPPED:
+        if skipped <= MOST_SKIPPED and self._is_sure(sequence):
             return self._lookup
         self._drafted_at[sequence] += skipped
         return self.model
 
+    def _is_sure(self, sequence: Sequence) -> bool:
+        return max(self._lookup.candidates_at(sequence, ()).chances, default=0) >= SURE
 
-def _index(sequence: Sequence) -> Automaton:
+
+def _index(sequence: Sequence) -> Index:
     assert sequence.lookup is not None, "not open"
     return sequence.lookup
-
-
-def _unindexed(sequence: Sequence) -> int:
-    return len(sequence.tokens) - len(_index(sequence))
-
-
-def _current(sequence: Sequence) -> Automaton:
-    index = _index(sequence)
-    index.extend(sequence.tokens[len(index) :])
-    return index

@@ -27,6 +27,7 @@ class ModelDrafter(NeuralDrafter):
     def __init__(self, model: ModelRunner, limits: TreeLimits) -> None:
         super().__init__(model.backend, model.checkpoint, limits)
         self.model, self.max_context = model, model.max_context
+        self.cache_tokens = model.pool.cache_tokens
         self._states: dict[Sequence, _State] = {}
         self._moves: list[list[Move]] = []  # of all rollbacks since the last pass
 

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from drafter_svc.methods.base import Drafter
 from drafter_svc.settings import PROPOSAL_TOKENS, TreeLimits
-from drafter_svc.tree.builder import Candidates
+from drafter_svc.tree.builder import Candidates, Hint
 from drafter_svc.tree.expansion import expand_trees
 from drafter_svc.tree.sequence import Parent, Sequence
 from draftwire.backends.base import Backend
@@ -27,7 +28,6 @@ UNFILTERED = Sampling()
 # These shape the scores, and so the speed. They cannot change the output.
 FIRST_DRAW_CHANCE = (0.45, 0.95)  # from a flat proposal, and from a certain one
 LATER_DRAW_CHANCE = 0.35  # given that the earlier siblings were rejected
-LOOKUP_DOUBT = 2  # a power of lookup's chance: the draft has read the same text
 
 
 class NeuralDrafter(Drafter):
@@ -82,17 +82,35 @@ def candidates_from(sampler: Sampler, logits: Tensor, parents: list[Parent]) -> 
     ):
         sequence, path = parents[row]
         allowed = processors[row].allowed if row in processors else None
-        for token, chance in sequence.lookup.candidates(path, 1).items() if sequence.lookup else ():
-            if allowed is None or allowed[token : token + 1].any():
-                own = _mix_in(*own, token, chance**LOOKUP_DOUBT)
-        candidates.append(_draw_or_rank(sequence, *own))
+        if hint := _hint(sequence, path, allowed, *own):
+            own = _mix_in(*own, hint.token, sequence.calibration.trust(hint))
+        candidates.append(replace(_draw_or_rank(sequence, *own), hint=hint))
     return candidates
+
+
+def _hint(
+    sequence: Sequence,
+    path: Path,
+    allowed: NDArray[np.bool_] | None,
+    tokens: NDArray[np.int64],
+    weights: NDArray[np.float32],
+) -> Hint | None:
+    if not sequence.lookup:
+        return None
+    source, chances = sequence.lookup.candidates(path, 1)
+    for token, chance in chances.items():
+        if allowed is None or allowed[token : token + 1].any():
+            draft_prob = float(weights[tokens == token].sum())
+            return Hint(source, token, chance, draft_prob, is_disputed=token != tokens[0])
+    return None
 
 
 def _mix_in(
     tokens: NDArray[np.int64], weights: NDArray[np.float32], token: int, share: float
 ) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
     """Gives lookup's token a share of the draft's distribution, before anything is drawn."""
+    if not share:
+        return tokens, weights
     if token not in tokens:
         tokens[-1], weights[-1] = token, 0
     weights = ((1 - share) * weights + share * weights.sum() * (tokens == token)).astype(np.float32)

@@ -2,13 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from drafter_svc.lookup.index import Source
 from drafter_svc.settings import TreeLimits
 from draftwire.sampling.processors import Path
 from draftwire.sampling.tree import ROOT, Proposal, Tree
 
 LIKELY_CHILD = 0.8  # the share of a node's score that its best child may be hoped to keep
 ROW_SHARE = 0.25  # what one more node adds to the price of a pass that runs anyway
+
+
+class Hint(NamedTuple):
+    """Lookup's best token, beside a model's distribution."""
+
+    source: Source
+    token: int
+    chance: float  # by lookup
+    draft_prob: float  # by the model
+    is_disputed: bool  # the model prefers another
 
 
 @dataclass(frozen=True)
@@ -22,7 +34,8 @@ class Candidates:
     tokens: list[int]
     chances: list[float]
     drawn_from: dict[int, float] | None = None
-    by_lookup: bool = False
+    source: Source | None = None  # None for a model's
+    hint: Hint | None = None
 
 
 @dataclass(eq=False)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from drafter_svc.tree.builder import Candidates
+from drafter_svc.tree.builder import Candidates, Hint
 from draftwire.sampling.settings import Sampling
 
 PRIOR = 3.0  # as if this many hits had been foretold exactly
@@ -11,6 +11,7 @@ MEMORY = 0.995  # for each candidate of the same kind
 UNTESTED_MEMORY = 0.95  # or a kind too poor to be sent would never be tested again
 MOST_CERTAIN = 0.99
 RANKS = 3  # later siblings are of the last one's kind
+HINT_DOUBT = 8  # a power of lookup's chance, until more is known: the model has read the same text
 
 Kind = tuple[object, ...]
 
@@ -24,6 +25,9 @@ class Calibration:
     def __init__(self) -> None:
         self._hits = defaultdict[Kind, float](float)
         self._foretold = defaultdict[Kind, float](float)
+        # Of disputed hints: their hits beyond those that the model foretold, and the most possible.
+        self._surprises = defaultdict[Kind, float](float)
+        self._disputes = defaultdict[Kind, float](float)
         self.pass_seconds = 0.0  # for each sequence in it
 
     def chances(self, candidates: Candidates, sampling: Sampling, count: int) -> list[float]:
@@ -32,8 +36,20 @@ class Calibration:
             for kind, chance in _kinds(candidates, sampling, count)
         ]
 
+    def trust(self, hint: Hint) -> float:
+        """The share of a model's distribution to give to lookup's token.
+
+        It is how often such hints were right against the model: 0 where lookup adds nothing.
+        """
+        kind, prior = _hint_kind(hint), PRIOR * hint.chance**HINT_DOUBT
+        return max(0, (self._surprises[kind] + prior) / (self._disputes[kind] + PRIOR))
+
     def learn(self, candidates: Candidates, sampling: Sampling, count: int, token: int) -> None:
         """The first `count` candidates were put to the test, and `token` came."""
+        if (hint := candidates.hint) and hint.is_disputed:
+            kind, surprise = _hint_kind(hint), (hint.token == token) - hint.draft_prob
+            self._surprises[kind] = MEMORY * self._surprises[kind] + surprise
+            self._disputes[kind] = MEMORY * self._disputes[kind] + 1 - hint.draft_prob
         kinds = _kinds(candidates, sampling, max(count, RANKS))
         for rank, (own, (kind, chance)) in enumerate(zip(candidates.tokens, kinds, strict=False)):
             if rank < count:
@@ -44,12 +60,16 @@ class Calibration:
                 self._foretold[kind] *= UNTESTED_MEMORY
 
     def time_pass(self, seconds: float) -> None:
-        """A pass that also prefilled many tokens counts as twice the usual at most."""
-        usual = self.pass_seconds or seconds
+        """A pass that stalled, or also prefilled many tokens, counts as twice the usual at most."""
+        usual = min(self.pass_seconds, 2 * seconds) or seconds
         self.pass_seconds = usual + 0.1 * (min(seconds, 2 * usual) - usual)
+
+
+def _hint_kind(hint: Hint) -> Kind:
+    return hint.source, int(5 * hint.chance)
 
 
 def _kinds(candidates: Candidates, sampling: Sampling, count: int) -> Iterator[tuple[Kind, float]]:
     for rank, chance in enumerate(candidates.chances[:count]):
         rule = sampling.greedy, sampling.repeatable
-        yield (candidates.by_lookup, rule, min(rank, RANKS - 1), int(10 * chance)), chance
+        yield (candidates.source, rule, min(rank, RANKS - 1), int(10 * chance)), chance

@@ -5,11 +5,11 @@ from enum import Enum, auto
 
 import numpy as np
 
-from drafter_svc.tree.automaton import Automaton
+from drafter_svc.lookup.index import Index
 from drafter_svc.tree.builder import Candidates
 from drafter_svc.tree.calibration import Calibration
 from drafter_svc.work import Work
-from draftwire.protocol.speculation import Prices, Welcome
+from draftwire.protocol.speculation import Mode, Prices, Welcome
 from draftwire.sampling.processors import LogitsProcessor, Path
 from draftwire.sampling.rules import Rules
 from draftwire.sampling.tree import Tree
@@ -32,10 +32,10 @@ class Sequence:
     random: np.random.Generator  # for the draws of rejection sampling
     target: Welcome
     calibration: Calibration  # shared by all of a stream's sequences
-    processor: LogitsProcessor = field(
-        init=False
-    )  # set before a method is asked to work on the sequence
-    lookup: Automaton | None = None  # over `tokens`, if lookup has a say; its own method keeps it
+    mode: Mode = Mode.MODEL
+    prediction: tuple[int, ...] = ()
+    processor: LogitsProcessor = field(init=False)  # set before a method works on the sequence
+    lookup: Index | None = None  # over `tokens`, if lookup has a say; its own method keeps it
     step: int = 0
     budget: int = 0  # this and the next two are the last verdict's
     prices: Prices | None = None

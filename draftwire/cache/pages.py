@@ -27,6 +27,7 @@ class PagePool:
         self.free = list(reversed(range(size)))
         self.idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self.holders = [0] * size
+        self.hits = [0] * size  # how often each has been found in the cache since it was written
         self._pages: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
 
@@ -38,6 +39,10 @@ class PagePool:
     def available(self) -> int:
         return len(self.free) + len(self.idle)
 
+    @property
+    def cache_tokens(self) -> int:
+        return self.size * PAGE_SIZE * self.caching
+
     def take(self) -> int:
         """A page to write to. If none is free, the least recently used leaves the cache."""
         if self.free:
@@ -45,7 +50,7 @@ class PagePool:
         else:
             page, _ = self.idle.popitem(last=False)
             del self._pages[self._keys.pop(page)]
-        self.holders[page] = 1
+        self.holders[page], self.hits[page] = 1, 0
         return page
 
     def share(self, key: bytes) -> int | None:
@@ -53,6 +58,7 @@ class PagePool:
         page = self._pages.get(key)
         if page is not None:
             self.holders[page] += 1
+            self.hits[page] += 1
             self.idle.pop(page, None)
         return page
 
@@ -84,8 +90,9 @@ class PageTable:
         self._tokens: list[int] = []
         self._nodes: list[int] = []  # their tokens
         self._branches: list[tuple[int, ...]] = []
-        # One for the salt, and one for each full page. Hashed twice, a salt cannot pose as a page.
-        self._keys = [sha256(sha256(salt.encode()).digest()).digest()]
+        # Hashed twice, a salt cannot pose as a page.
+        self._salt_key = sha256(sha256(salt.encode()).digest()).digest()
+        self.keys: list[bytes] = []  # of the full pages
         self.pages: list[int] = []
 
     @property
@@ -95,6 +102,11 @@ class PageTable:
     @property
     def nodes(self) -> int:
         return len(self._nodes)
+
+    def hits(self, length: int) -> int:
+        """How often the whole pages of its first so many tokens have been found in the cache."""
+        pages = min(length, self.length) // PAGE_SIZE
+        return self._pool.hits[self.pages[pages - 1]] if pages else 0
 
     def reuse(self, tokens: Sequence[int]) -> int:
         """Follows `tokens` through cached pages, short of the last token, whose logits are needed.
@@ -112,7 +124,7 @@ class PageTable:
                 self._pool.give_back(self.pages[index])
             self.pages[index : index + 1] = [page]
             self._tokens[index * PAGE_SIZE :] = own
-            self._keys.append(key)
+            self.keys.append(key)
         return self.length - before
 
     def reserve(self, slots: int) -> bool:
@@ -150,21 +162,22 @@ class PageTable:
         return moves
 
     def release(self) -> None:
-        del self._tokens[:], self._keys[1:]
+        del self._tokens[:], self.keys[:]
         self._drop_the_rest()
 
     def _address(self, slot: int) -> int:
         return self.pages[slot // PAGE_SIZE] * PAGE_SIZE + slot % PAGE_SIZE
 
     def _next_key(self, page_tokens: Sequence[int]) -> bytes:
-        return sha256(self._keys[-1] + array("i", page_tokens).tobytes()).digest()
+        before = self.keys[-1] if self.keys else self._salt_key
+        return sha256(before + array("i", page_tokens).tobytes()).digest()
 
     def _commit(self, tokens: Sequence[int]) -> None:
         self._tokens += tokens
-        for index in range(len(self._keys) - 1, self.length // PAGE_SIZE):
+        for index in range(len(self.keys), self.length // PAGE_SIZE):
             own = self._tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE]
-            self._keys.append(self._next_key(own))
-            self._pool.cache(self._keys[-1], self.pages[index])
+            self.keys.append(self._next_key(own))
+            self._pool.cache(self.keys[-1], self.pages[index])
 
     def _drop_the_rest(self) -> None:
         """Last page first, so that the cache loses the end of a prefix before its start."""

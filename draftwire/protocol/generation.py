@@ -41,6 +41,7 @@ class Request:
     cache_salt: str = field(default="", repr=False)
     profile: bool = False
     resume: Sequence[Sequence[int]] = ()  # for each sample, its tokens from a stream that broke
+    prediction: str = ""  # a text that much of the answer is expected to equal
 
     def __post_init__(self) -> None:
         stops = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
@@ -71,6 +72,8 @@ class Usage:
     accepted_tokens: int = 0
     drafted_steps: int = 0
     cached_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(**{name: count + vars(other)[name] for name, count in vars(self).items()})

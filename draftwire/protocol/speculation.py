@@ -1,12 +1,20 @@
 """What a drafter and a verifier tell each other; speculation.proto is the reference."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 
 from draftwire.sampling.rules import Rules
 from draftwire.sampling.tree import Tree
 
 PROTOCOL_VERSION = 1
 MAX_FEATURE_LAYERS = 64
+
+
+class Mode(IntEnum):
+    """A way to draft a sequence. The numbers are the wire's, and the first is preferred."""
+
+    MODEL = 1
+    LOOKUP = 2
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,8 @@ class Hello:
     features: FeatureNeeds | None = None
     fixed_budget: bool = False
     hardware: tuple[str, ...] = ()
+    modes: tuple[Mode, ...] = (Mode.MODEL,)
+    cache_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,7 @@ class Welcome:
     vocab_size: int
     max_nodes: int
     max_proposal_tokens: int
+    prefix_cache: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,8 @@ class Open:
     rules: Rules
     cache_salt: str
     traceparent: str = ""
+    mode: Mode = Mode.MODEL
+    prediction: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -83,6 +96,7 @@ class Verdict:
 class Close:
     sequence_id: int
     traceparent: str = ""
+    tokens: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

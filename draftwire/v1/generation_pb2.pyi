@@ -68,6 +68,7 @@ class GenerateRequest(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     PROFILE_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
+    PREDICTION_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Text, continued as it is. The tokenizer adds its usual special tokens."""
     max_tokens: _builtins.int
@@ -89,9 +90,16 @@ class GenerateRequest(_message.Message):
     samples: _builtins.int
     """How many independent answers to give. Unset is 1, and a server's default limit is 128."""
     cache_salt: _builtins.str
-    """Only requests with the same salt share cached prefixes. At most 1,024 characters."""
+    """Only requests with the same salt share cached prefixes and remembered answers. At most 1,024
+    characters.
+    """
     profile: _builtins.bool
     """Asks for profile in the last response."""
+    prediction: _builtins.str
+    """A text that much of the answer is expected to equal, such as a file that is to be edited. The
+    drafter follows it, which changes the speed and never the output. One beyond the server's
+    limit, by default 32,768 tokens, is ignored.
+    """
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """A conversation, oldest message first, laid out by the model's chat template. The answer is the
@@ -148,10 +156,11 @@ class GenerateRequest(_message.Message):
         cache_salt: _builtins.str = ...,
         profile: _builtins.bool = ...,
         resume: _abc.Iterable[Global___Received] | None = ...,
+        prediction: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_prompt", b"_prompt", "_samples", b"_samples", "guide", b"guide", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prompt", b"prompt", "samples", b"samples", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_prompt", b"_prompt", "_samples", b"_samples", "cache_salt", b"cache_salt", "guide", b"guide", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_tokens", b"min_tokens", "plain", b"plain", "profile", b"profile", "prompt", b"prompt", "resume", b"resume", "return_prompt_token_ids", b"return_prompt_token_ids", "samples", b"samples", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_prompt", b"_prompt", "_samples", b"_samples", "cache_salt", b"cache_salt", "guide", b"guide", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_tokens", b"min_tokens", "plain", b"plain", "prediction", b"prediction", "profile", b"profile", "prompt", b"prompt", "resume", b"resume", "return_prompt_token_ids", b"return_prompt_token_ids", "samples", b"samples", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -538,6 +547,8 @@ class Usage(_message.Message):
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     DRAFTED_STEPS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_PREDICTION_TOKENS_FIELD_NUMBER: _builtins.int
+    REJECTED_PREDICTION_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     """Tokens in the prompt."""
     completion_tokens: _builtins.int
@@ -552,6 +563,10 @@ class Usage(_message.Message):
     """Steps that checked a tree of at least one node."""
     cached_tokens: _builtins.int
     """Tokens of the prompt whose KV the target did not compute again."""
+    accepted_prediction_tokens: _builtins.int
+    """Tokens of the prediction that appeared in the whole answer, with or without a drafter."""
+    rejected_prediction_tokens: _builtins.int
+    """The other tokens of the prediction."""
     def __init__(
         self,
         *,
@@ -562,10 +577,12 @@ class Usage(_message.Message):
         accepted_tokens: _builtins.int = ...,
         drafted_steps: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
+        accepted_prediction_tokens: _builtins.int = ...,
+        rejected_prediction_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "draft_tokens", b"draft_tokens", "drafted_steps", b"drafted_steps", "prompt_tokens", b"prompt_tokens", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_prediction_tokens", b"accepted_prediction_tokens", "accepted_tokens", b"accepted_tokens", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "draft_tokens", b"draft_tokens", "drafted_steps", b"drafted_steps", "prompt_tokens", b"prompt_tokens", "rejected_prediction_tokens", b"rejected_prediction_tokens", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

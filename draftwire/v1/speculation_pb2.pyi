@@ -8,6 +8,7 @@ from draftwire.v1 import generation_pb2 as _generation_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -18,6 +19,32 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _Mode:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Mode.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    MODE_UNSPECIFIED: _Mode.ValueType  # 0
+    """Read it as MODE_MODEL."""
+    MODE_MODEL: _Mode.ValueType  # 1
+    """With a model, which must prefill the sequence. Lookup may join it."""
+    MODE_LOOKUP: _Mode.ValueType  # 2
+    """By lookup alone, with no pass of a model and no features."""
+
+class Mode(_Mode, metaclass=_ModeEnumTypeWrapper):
+    """A way to draft a sequence. The verifier judges each by its own record, and changes a sequence's
+    mode by closing it and opening it again.
+    """
+
+MODE_UNSPECIFIED: Mode.ValueType  # 0
+"""Read it as MODE_MODEL."""
+MODE_MODEL: Mode.ValueType  # 1
+"""With a model, which must prefill the sequence. Lookup may join it."""
+MODE_LOOKUP: Mode.ValueType  # 2
+"""By lookup alone, with no pass of a model and no features."""
+Global___Mode: _TypeAlias = Mode  # noqa: Y015
 
 @_typing.final
 class SpeculateRequest(_message.Message):
@@ -93,6 +120,8 @@ class Hello(_message.Message):
     FEATURES_FIELD_NUMBER: _builtins.int
     FIXED_BUDGET_FIELD_NUMBER: _builtins.int
     HARDWARE_FIELD_NUMBER: _builtins.int
+    MODES_FIELD_NUMBER: _builtins.int
+    CACHE_TOKENS_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """1 for this protocol."""
     tokenizer_fingerprint: _builtins.str
@@ -100,13 +129,15 @@ class Hello(_message.Message):
     ASCII-escaped and without spaces. Empty if the drafter has no vocabulary of its own.
     """
     max_context: _builtins.int
-    """The most tokens that a sequence and its tree may hold together."""
+    """The most tokens that a sequence and its tree may hold together, in MODE_MODEL."""
     max_sequences: _builtins.int
     """The most sequences that may be open at once, for all its verifiers together."""
     max_nodes: _builtins.int
     """The largest node budget that it has a use for."""
     fixed_budget: _builtins.bool
     """Asks for max_nodes at every step, with no prices, whether or not that pays."""
+    cache_tokens: _builtins.int
+    """How many tokens its model's prefix cache can hold, or 0 if it has none."""
     @_builtins.property
     def features(self) -> Global___FeatureNeeds:
         """Set if it drafts from the target's hidden states."""
@@ -116,6 +147,10 @@ class Hello(_message.Message):
         """Names of the cores or the GPU that it computes on. If the verifier has none of them, the two
         work at the same time. A core is "BOOT_ID/NUMBER", with Linux's boot id, and a GPU its UUID.
         """
+
+    @_builtins.property
+    def modes(self) -> _containers.RepeatedScalarFieldContainer[Global___Mode.ValueType]:
+        """The ways in which it can draft a sequence. None stands for MODE_MODEL alone."""
 
     def __init__(
         self,
@@ -128,10 +163,12 @@ class Hello(_message.Message):
         features: Global___FeatureNeeds | None = ...,
         fixed_budget: _builtins.bool = ...,
         hardware: _abc.Iterable[_builtins.str] | None = ...,
+        modes: _abc.Iterable[Global___Mode.ValueType] | None = ...,
+        cache_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["features", b"features"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "fixed_budget", b"fixed_budget", "hardware", b"hardware", "max_context", b"max_context", "max_nodes", b"max_nodes", "max_sequences", b"max_sequences", "protocol_version", b"protocol_version", "tokenizer_fingerprint", b"tokenizer_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "features", b"features", "fixed_budget", b"fixed_budget", "hardware", b"hardware", "max_context", b"max_context", "max_nodes", b"max_nodes", "max_sequences", b"max_sequences", "modes", b"modes", "protocol_version", b"protocol_version", "tokenizer_fingerprint", b"tokenizer_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -181,6 +218,7 @@ class Welcome(_message.Message):
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     MAX_NODES_FIELD_NUMBER: _builtins.int
     MAX_PROPOSAL_TOKENS_FIELD_NUMBER: _builtins.int
+    PREFIX_CACHE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The target's name, for logs."""
     vocab_size: _builtins.int
@@ -189,6 +227,8 @@ class Welcome(_message.Message):
     """No node budget exceeds this."""
     max_proposal_tokens: _builtins.int
     """The most tokens in one proposal."""
+    prefix_cache: _builtins.bool
+    """Whether it reuses one request's work for another. If not, a drafter must remember no answer."""
     def __init__(
         self,
         *,
@@ -196,10 +236,11 @@ class Welcome(_message.Message):
         vocab_size: _builtins.int = ...,
         max_nodes: _builtins.int = ...,
         max_proposal_tokens: _builtins.int = ...,
+        prefix_cache: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_nodes", b"max_nodes", "max_proposal_tokens", b"max_proposal_tokens", "model", b"model", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_nodes", b"max_nodes", "max_proposal_tokens", b"max_proposal_tokens", "model", b"model", "prefix_cache", b"prefix_cache", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -320,6 +361,8 @@ class Open(_message.Message):
     END_TOKENS_FIELD_NUMBER: _builtins.int
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    MODE_FIELD_NUMBER: _builtins.int
+    PREDICTION_FIELD_NUMBER: _builtins.int
     prompt_length: _builtins.int
     """How many of them are the prompt."""
     sample_index: _builtins.int
@@ -327,7 +370,9 @@ class Open(_message.Message):
     min_tokens: _builtins.int
     """No end token is among this many first tokens of the answer."""
     cache_salt: _builtins.str
-    """Only sequences with the same salt may share cached prefixes."""
+    """Only sequences with the same salt may share cached prefixes and remembered answers."""
+    mode: Global___Mode.ValueType
+    """One of the hello's modes."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The committed tokens: the prompt and the answer so far."""
@@ -346,6 +391,10 @@ class Open(_message.Message):
     def end_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The tokens that end the answer."""
 
+    @_builtins.property
+    def prediction(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The tokens of the text that the client expects as the answer, if any."""
+
     def __init__(
         self,
         *,
@@ -357,10 +406,12 @@ class Open(_message.Message):
         end_tokens: _abc.Iterable[_builtins.int] | None = ...,
         min_tokens: _builtins.int = ...,
         cache_salt: _builtins.str = ...,
+        mode: Global___Mode.ValueType = ...,
+        prediction: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["guide", b"guide", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "end_tokens", b"end_tokens", "guide", b"guide", "min_tokens", b"min_tokens", "prompt_length", b"prompt_length", "sample_index", b"sample_index", "sampling", b"sampling", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "end_tokens", b"end_tokens", "guide", b"guide", "min_tokens", b"min_tokens", "mode", b"mode", "prediction", b"prediction", "prompt_length", b"prompt_length", "sample_index", b"sample_index", "sampling", b"sampling", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -481,12 +532,19 @@ class Close(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    TOKENS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The tokens committed since the last verdict, so that the drafter has the end of the answer."""
+
     def __init__(
         self,
+        *,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

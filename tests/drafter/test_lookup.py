@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from drafter_svc.lookup import automaton
+from drafter_svc.lookup.automaton import Automaton
 from drafter_svc.methods import lookup
 from drafter_svc.settings import LookupSettings, Method
-from drafter_svc.tree import automaton
-from drafter_svc.tree.automaton import Automaton
 from draftwire import Guide, Request, Sampling
 from tests.support.drafts import drafter_for
 from tests.support.lockstep import Lockstep, fixed, greedy, record_passes
@@ -101,12 +101,12 @@ def test_the_draft_model_works_on_until_lookup_may_take_over(zoo, copying):
 def test_lookup_may_guess_a_token_that_the_draft_model_lacks(zoo):
     pair, sampling = Lockstep(target := zoo.model(vocab_size=320)), Sampling(logit_bias={300: 100})
     pair.attach(drafter_for(target, zoo.draft, with_lookup=True))
-    [result] = pair.run(Request([300] * 3, max_tokens=6, sampling=sampling))
+    [result] = pair.run(Request([300] * 8, max_tokens=6, sampling=sampling))
     assert (result.tokens, result.usage.accepted_tokens) == ((300,) * 6, 3)
 
 
 def test_short_matches_join_the_draft_models_tree(zoo, monkeypatch):
-    monkeypatch.setattr(lookup, "LONG_MATCH", 1000)
+    monkeypatch.setattr(lookup, "SURE", 2)
     target, stranger = zoo.model(initializer_range=0.01), zoo.model(noise=1.0)
     lengths = []
     for with_lookup in (False, True):
@@ -114,3 +114,15 @@ def test_short_matches_join_the_draft_models_tree(zoo, monkeypatch):
         pair.attach(drafter_for(target, stranger, with_lookup=with_lookup))
         lengths.append(pair.run(greedy([1, 2, 3], 150))[0].usage.acceptance_length)
     assert lengths[0] < 1.2 < 2 < lengths[1]
+
+
+def test_lookup_that_is_always_wrong_takes_nothing_from_a_good_draft(zoo):
+    """The prompt has every pair of the answer's tokens, followed by a token that never comes."""
+    target, steps = zoo.model(max_position_embeddings=2048), []
+    tokens, sampling = range(8), Sampling(seed=0, logit_bias=dict.fromkeys(range(8), 30))
+    prompt = [each for a in tokens for b in tokens for each in (a, b, 200)] * 3
+    for with_lookup in (False, True):
+        pair = Lockstep(target)
+        pair.attach(drafter_for(target, target, fixed(4, 1), with_lookup=with_lookup), max_nodes=4)
+        steps.append(pair.run(Request(prompt, max_tokens=300, sampling=sampling))[0].usage.steps)
+    assert steps[1] <= 1.05 * steps[0]

@@ -220,7 +220,14 @@ class Lockstep:
 
     def attach(self, drafter, *, max_nodes=FULL_TREES.nodes, max_sequences=64, planned=False):
         sizes = drafter.max_context, max_sequences, max_nodes
-        hello = Hello("", *sizes, features=drafter.features, fixed_budget=not planned)
+        hello = Hello(
+            "",
+            *sizes,
+            features=drafter.features,
+            fixed_budget=not planned,
+            modes=drafter.modes,
+            cache_tokens=drafter.cache_tokens,
+        )
         self.attached.append(Attached(self.loop, drafter, hello, self._encoded))
         return self.attached[-1]
 
@@ -230,8 +237,8 @@ class Lockstep:
         self.attached.append(Attached(self.loop, own.drafter, own.hello, self._encoded, own, scope))
         return self.attached[-1]
 
-    def submit(self, request, sample_index=0):
-        answer = self._prepare(request, sample_index)
+    def submit(self, request, sample_index=0, prediction=()):
+        answer = self._prepare(request, sample_index, prediction)
         self.engine.scheduler.add(answer.sequence)
         return answer
 
@@ -241,10 +248,10 @@ class Lockstep:
         self.engine.scheduler.add(*(each.sequence for each in answers))
         return answers
 
-    def _prepare(self, request, sample_index):
+    def _prepare(self, request, sample_index, prediction=()):
         answer, grammar = Answer(), request.guide and compiled(self.target, request.guide).result()
         answer.sequence = self.engine.new_sequence(
-            request.prompt, request, answer.steps.append, sample_index, grammar
+            request.prompt, request, answer.steps.append, sample_index, grammar, tuple(prediction)
         )
         return answer
 

@@ -104,7 +104,7 @@ def test_no_page_leaks_and_rollback_leaves_the_logits_of_a_fresh_prefill(zoo):
             target.assert_each_page_is_accounted_for()
             draft.assert_each_page_is_accounted_for()
             seen["preempted"] += any(s.usage.steps for s in history.pair.engine.scheduler.waiting)
-            seen["declined"] += len(history.drafter.connection.declined)
+            seen["declined"] += sum(map(len, history.drafter.connection.declined.values()))
         history.pair.run()
         for pool in (target.runner.pool, draft.runner.pool):
             assert pool.available == pool.size

@@ -7,7 +7,7 @@ import pytest
 from drafter_svc.settings import TreeLimits
 from draftwire import Request, Sampling
 from draftwire.errors import ProtocolError
-from draftwire.protocol.speculation import Draft, Ready
+from draftwire.protocol.speculation import Draft, Mode, Ready
 from draftwire.protocol.wire.speculation import decode_drafter_events, encode_drafter_events
 from draftwire.sampling.tree import Tree
 from draftwire.serving.hardware import are_apart
@@ -22,7 +22,7 @@ from tests.support.lockstep import (
 )
 from tests.support.models import stock_greedy
 from verifier_svc.engine.scheduler import Load
-from verifier_svc.speculation import drafters
+from verifier_svc.speculation import drafters, prefills
 from verifier_svc.speculation.connection import Stage
 
 PROMPT = (2, 7, 1, 8)
@@ -120,44 +120,19 @@ def test_a_useless_draft_model_stops_running_and_a_useful_one_does_not(zoo, monk
         assert (drafter.connection.opened > 1, idle > 170) == (True, True)
 
 
-@pytest.mark.parametrize(("overlap", "opened"), [(False, 2), (True, 3)])
-def test_a_prefill_that_would_cost_the_target_more_than_it_saves_is_not_asked_for(
-    zoo, monkeypatch, overlap, opened
-):
-    simulate_a_large_target(monkeypatch)
-    monkeypatch.setattr("drafter_svc.engine.session.Ready", lambda id_, _: Ready(id_, 300_000))
-    pair = Lockstep(zoo.target, overlap=overlap)
-    drafter = pair.attach(model_drafter(zoo.target), planned=True)
-    for max_tokens in (30, 10, 200):
-        pair.run(greedy(range(40), max_tokens))
-    assert drafter.connection.opened == opened
-
-
 @pytest.mark.parametrize(("share", "opened"), [(0.5, 2), (1.5, 1)])
 def test_a_draft_that_reads_a_token_slower_than_it_gains_one_is_not_asked(
     zoo, monkeypatch, share, opened
 ):
     simulate_a_large_target(monkeypatch)
-    monkeypatch.setattr(drafters, "FADING", 1)
+    monkeypatch.setattr(prefills, "FADING", 1)
     pair = Lockstep(zoo.target)
     connection = pair.attach(model_drafter(zoo.target), planned=True).connection
     pair.run(greedy(PROMPT, 30))
-    connection.seconds_per_token = share * pair.loop.drafters.connections[connection].gain(
-        Load(1, 1, 100)
-    )
+    gain = pair.loop.drafters.connections[connection][Mode.MODEL].gain(Load(1, 1, 100))
+    connection.prefills[Mode.MODEL].seconds_per_token = share * gain
     pair.run(greedy(PROMPT, 200))
     assert connection.opened == opened
-
-
-def test_a_drafter_that_was_once_slow_to_prefill_is_tried_again(zoo, monkeypatch):
-    simulate_a_large_target(monkeypatch)
-    monkeypatch.setattr(drafters, "FADING", 0.8)
-    pair = Lockstep(zoo.target)
-    drafter = pair.attach(model_drafter(zoo.target), planned=True)
-    pair.run(greedy(PROMPT, 20))
-    drafter.connection.seconds_per_token = 1e9
-    drafted = [bool(pair.run(greedy(PROMPT, 30))[0].usage.drafted_steps) for _ in range(4)]
-    assert (drafted[0], drafted[-1]) == (False, True)
 
 
 @pytest.mark.parametrize("seconds", [-1, math.nan, math.inf])

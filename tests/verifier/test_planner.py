@@ -54,15 +54,17 @@ class World:
         level = prices.second * self.level * self.curve(1) / self.sequences
         return sum(chance**depth >= price + level for depth, price in enumerate(prices.nodes, 1))
 
-    def run(self, steps):
-        """The rate that the planned sizes yield in expectation."""
+    def run(self, steps, target=1, draft=1):
+        """The rate that the planned sizes yield in expectation. Either model may be slowed down."""
         tokens = seconds = 0
         for _ in range(steps):
             asked = self.planner.gain(self.load) > 0
             self.sizes.append(nodes := self.planned_nodes() if asked else 0)
-            count, wait = self.sequences, self.wait(max(asked, nodes))
+            count, wait = self.sequences, draft * self.wait(max(asked, nodes))
             rows, accepted = count * (1 + nodes), sum(self.accepted(nodes) for _ in range(count))
-            self.costs.record(rows, count, 100, self.curve(rows) * self.random.uniform(0.95, 1.05))
+            self.costs.record(
+                rows, count, 100, target * self.curve(rows) * self.random.uniform(0.95, 1.05)
+            )
             result = Result(rows, wait, count * asked, count * nodes, accepted, wait)
             self.planner.record(self.load, result)
             seconds += self.curve(rows) + wait
@@ -113,14 +115,19 @@ def test_a_probe_brings_a_draft_back_once_it_is_good():
     assert world.run(200) > 0.95 * world.best_rate
 
 
-def test_a_stalled_first_prefill_does_not_stop_the_drafting_for_good():
-    world, unstalled = World(cpu, 1, chance=0.8), World(cpu, 1, chance=0.8)
-    unstalled.run(110)
-    world.costs.record(12, 1, 100, 100 * cpu(12))
-    world.run(10)
-    assert world.planner.gain(world.load) == 0
-    world.run(100)
-    assert world.run(200) == pytest.approx(unstalled.run(200), rel=0.02)
+@pytest.mark.parametrize("slowdown", [3, 10, 100])
+@pytest.mark.parametrize("stalled", ["prefill", *range(6)])
+@pytest.mark.parametrize("part", ["target", "draft"])
+def test_one_slow_early_pass_decides_nothing(part, stalled, slowdown):
+    def run(slowdown):
+        world = World(cpu, 1, chance=0.8)
+        world.costs.record(35, 1, 100, cpu(35) * (slowdown if stalled == "prefill" else 1))
+        for step in range(12):
+            world.run(1, **{part: slowdown if step == stalled else 1})
+        assert np.count_nonzero(world.sizes) >= 8
+        return world.run(50)
+
+    assert run(slowdown) > 0.9 * run(1)
 
 
 def test_a_machine_on_which_no_row_can_gain_is_probed_once():

@@ -1,4 +1,4 @@
-"""Turns a request's prompt into tokens."""
+"""Turns a request's prompt and prediction into tokens."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -33,6 +33,12 @@ def encode_prompt(
         )
     require_tokens("the prompt", tokens, vocab_size)
     return tokens
+
+
+def encode_prediction(text: str, tokenizer: Any, *, vocab_size: int, most: int) -> tuple[int, ...]:
+    """It cannot change the answer, so one that is too long is ignored and not refused."""
+    tokens = _encode(text, tokenizer, most, add_special_tokens=False) if text else []
+    return tuple(each for each in tokens if each < vocab_size) if len(tokens) <= most else ()
 
 
 def _encode(text: str, tokenizer: Any, most: int, **options: bool) -> list[int]:

@@ -15,7 +15,7 @@ from draftwire.sampling.grammar.compiler import GrammarCompiler
 from draftwire.sampling.guide import Guide
 from draftwire.serving.model_thread import ModelThread, sender_to
 from verifier_svc.api.admission import Admission, Event, Inbox
-from verifier_svc.api.prompts import encode_prompt
+from verifier_svc.api.prompts import encode_prediction, encode_prompt
 from verifier_svc.engine.sequence import Sequence, StepOutput
 from verifier_svc.engine.text import piece_of
 from verifier_svc.limits import Limits
@@ -109,8 +109,16 @@ class Verifier:
                 max_context=self.info.max_context,
                 max_tokens=self.limits.max_prompt_tokens,
             )
+            prediction = encode_prediction(
+                request.prediction,
+                self._tokenizer,
+                vocab_size=self.info.vocab_size,
+                most=self.limits.max_prediction_tokens,
+            )
             return [
-                self.engine.new_sequence(prompt, request, partial(emit, index), index, grammar)
+                self.engine.new_sequence(
+                    prompt, request, partial(emit, index), index, grammar, prediction
+                )
                 for index in range(request.samples)
             ]
 

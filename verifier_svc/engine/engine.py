@@ -17,6 +17,7 @@ from draftwire.errors import RequestError, internal_error
 from draftwire.models.runner import ModelRunner
 from draftwire.protocol.generation import Profile, Request, Usage
 from draftwire.sampling.logits import apply_processors, score
+from draftwire.sampling.prediction import Prediction
 from draftwire.sampling.processors import LogitsProcessor
 from draftwire.sampling.rules import Rules
 from draftwire.sampling.tree import ROOT
@@ -53,8 +54,9 @@ class Engine:
         emit: Emit,
         sample_index: int = 0,
         grammar: "GrammarState | None" = None,
+        prediction: tuple[int, ...] = (),
     ) -> Sequence:
-        """`grammar` is the request's guide, compiled."""
+        """`grammar` is the request's guide, compiled, and `prediction` its prediction's tokens."""
         tokens, limit = list(prompt), self.target.max_context
         rules = self._rules(request, sample_index)
         sequence = Sequence(
@@ -69,6 +71,7 @@ class Engine:
             stops=StopFinder(request.stop),
             emit=emit,
             usage=Usage(prompt_tokens=len(prompt)),
+            prediction=Prediction(prediction, tokens, len(prompt)) if prediction else None,
         )
         if received := request.resume and request.resume[sample_index]:
             require_tokens("resume", received, self.target.vocab_size)

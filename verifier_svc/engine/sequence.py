@@ -9,6 +9,7 @@ from draftwire.cache.pages import PageTable
 from draftwire.errors import RequestError
 from draftwire.protocol.generation import FinishReason, Profile, Request, Usage
 from draftwire.protocol.speculation import Draft
+from draftwire.sampling.prediction import Prediction
 from draftwire.sampling.processors import LogitsProcessor, Score
 from draftwire.sampling.rules import Rules
 from draftwire.sampling.tree import Tree
@@ -76,6 +77,7 @@ class Sequence:
     stops: StopFinder
     emit: Emit
     usage: Usage
+    prediction: Prediction | None = None
     status: SequenceStatus = SequenceStatus.WAITING
     draft: Draft | None = None
     budget: int = 0  # above 0 from when a tree is asked for until its step
@@ -146,6 +148,12 @@ class Sequence:
             accepted_tokens=accepted,
             drafted_steps=1 if self.tree else 0,
         )
+        if self.prediction:
+            met = self.prediction.accepted()
+            missed = len(self.prediction.predicted) - met
+            self.usage = replace(
+                self.usage, accepted_prediction_tokens=met, rejected_prediction_tokens=missed
+            )
         return StepOutput(tuple(self.tokens[start:]), tuple(texts), accepted, reason, self.usage)
 
     def _append(self, token: int) -> tuple[str, FinishReason | None]:

@@ -1,7 +1,8 @@
 """The verifier's end of one drafter's stream: what that drafter knows, and what it owes."""
 
+import sys
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from weakref import WeakSet
@@ -17,6 +18,7 @@ from draftwire.protocol.speculation import (
     Draft,
     DrafterEvent,
     Hello,
+    Mode,
     Open,
     Prices,
     Ready,
@@ -26,8 +28,7 @@ from draftwire.sampling.processors import Path
 from draftwire.sampling.tree import MAX_NODES
 from verifier_svc.engine.scheduler import Scheduler
 from verifier_svc.engine.sequence import Sequence, Verdict
-
-REMEMBERED_TOKENS = 256  # the weight of earlier prefills against a new one
+from verifier_svc.speculation.prefills import Prefills
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Dismissal:
 class DraftLimits:
     """What one round of verdicts allows the next trees."""
 
-    prices: Prices | None  # None for a fixed budget
+    prices: Mapping[Mode, Prices]  # empty for a fixed budget
     early_trees: int
     max_context: int  # the target's
 
@@ -62,7 +63,10 @@ class DraftState:
     """What a drafter knows of one sequence."""
 
     sequence: Sequence
+    mode: Mode
     step: int  # that of the last verdict sent
+    unread: int  # the tokens that its prefill was expected to run
+    keys: list[bytes] = field(default_factory=list)  # of its pages, which outlast the sequence's
     stage: Stage = Stage.PREFILLING
     unsent: Verdict | None = None
     features_end: int = 0  # the position after the last one sent
@@ -70,9 +74,13 @@ class DraftState:
     early_trees: int = 0
     asked_at: float = 0.0
     assumable: Path = ()  # what it committed, if an early tree may answer it
-    latency: float = 0.0  # from asking to the tree
+    drafted_at: float = 0.0  # when its tree came
     tried_at: float = 0.0  # when a drafter on trial was first asked for a tree
     early: dict[Path, Draft] = field(default_factory=dict)  # for the next verdict
+
+    @property
+    def latency(self) -> float:
+        return max(0, self.drafted_at - self.asked_at)
 
     @property
     def traceparent(self) -> str:
@@ -90,10 +98,13 @@ class DrafterConnection:
     states: dict[int, DraftState] = field(default_factory=dict)  # by the id that it knows them by
     opened: int = 0
     crowding: int = 0  # its sequences of other verifiers
-    declined: WeakSet[Sequence] = field(default_factory=WeakSet)
-    seconds_per_token: float = 0.0  # what its prefills have lately taken
     # On trial, it is asked for trees that are neither awaited nor used, until one comes in time.
     on_trial: bool = False
+
+    def __post_init__(self) -> None:
+        self.declined = {mode: WeakSet[Sequence]() for mode in Mode}
+        # Lookup indexes each sequence afresh.
+        self.prefills = {Mode.MODEL: Prefills(self.hello.cache_tokens), Mode.LOOKUP: Prefills(0)}
 
     @property
     def max_nodes(self) -> int:
@@ -105,13 +116,15 @@ class DrafterConnection:
         places = self.hello.max_sequences
         return (len(self.states) + self.crowding) / places if places else 1
 
-    def can_take(self, sequence: Sequence) -> bool:
+    def can_take(self, sequence: Sequence, mode: Mode) -> bool:
+        is_able = mode in self.hello.modes and sequence not in self.declined[mode]
         # The first tree follows the next step, so a limit of 1 would be spent by then.
-        return self._reach(sequence) > 1 and self.fullness < 1 and sequence not in self.declined
+        return is_able and self._reach(sequence, mode) > 1 and self.fullness < 1
 
-    def open(self, sequence: Sequence) -> Open:
+    def open(self, sequence: Sequence, mode: Mode) -> Open:
         sequence_id, self.opened = self.opened, self.opened + 1
-        self.states[sequence_id] = DraftState(sequence, sequence.usage.steps)
+        unread = self.prefills[mode].unread(sequence)
+        self.states[sequence_id] = DraftState(sequence, mode, sequence.usage.steps, unread)
         return Open(
             sequence_id,
             tuple(sequence.tokens),
@@ -119,16 +132,21 @@ class DrafterConnection:
             sequence.rules,
             sequence.request.cache_salt,
             sequence.traceparent,
+            mode,
+            sequence.prediction.predicted if sequence.prediction else (),
         )
 
-    def closes(self, *, backing_off: bool) -> Iterator[Close]:
+    def closes(self, is_unwanted: Callable[[DraftState], bool]) -> Iterator[Close]:
         for sequence_id, state in list(self.states.items()):
             sequence = state.sequence
             has_left = sequence.ended or (sequence.paused and not sequence.budget)
-            is_spared = backing_off and state.stage is not Stage.DUE
-            if has_left or is_spared or self._reach(sequence) < 1:
+            is_over = has_left or self._reach(sequence, state.mode) < 1
+            if is_over or (not sequence.budget and is_unwanted(state)):
                 del self.states[sequence_id]
-                yield Close(sequence_id, state.traceparent)
+                if state.stage is not Stage.PREFILLING:
+                    self.prefills[state.mode].note_read(state.keys)
+                tokens = state.unsent.tokens if state.unsent else ()
+                yield Close(sequence_id, state.traceparent, tokens)
 
     def verdicts(self, limits: DraftLimits) -> Iterator[protocol.Verdict]:
         """The unsent ones. Each also asks for its sequence's next tree."""
@@ -155,7 +173,8 @@ class DrafterConnection:
     def receive(self, event: DrafterEvent, *, vocab_size: int, now: float) -> None:
         if isinstance(event, Crowding):
             if event.sequences < self.crowding:
-                self.declined.clear()
+                for each in self.declined.values():
+                    each.clear()
             self.crowding = event.sequences
             return
         if event.sequence_id >= self.opened:
@@ -165,11 +184,10 @@ class DrafterConnection:
             return  # the event crossed the sequence's close
         match event:
             case Ready(_, seconds) if state.stage is Stage.PREFILLING:
-                state.stage, length = Stage.READY, len(state.sequence.tokens)
-                excess = seconds - length * self.seconds_per_token
-                self.seconds_per_token += excess / (length + REMEMBERED_TOKENS)
+                state.stage = Stage.READY
+                self.prefills[state.mode].record(max(1, state.unread), seconds)
             case Decline():
-                self.declined.add(self.states.pop(event.sequence_id).sequence)
+                self.declined[state.mode].add(self.states.pop(event.sequence_id).sequence)
             case Draft() if self.on_trial:
                 self.on_trial = not state.tried_at
             case Draft(_, step, tree, assumed) if assumed and step == state.step + 1:
@@ -187,9 +205,12 @@ class DrafterConnection:
     ) -> tuple[int, Prices | None]:
         """Moves the state on to the next step. Returns the node budget to send, and its prices."""
         state.step, state.asked_at, state.unsent = state.step + 1, now, None
+        state.keys += state.sequence.table.keys[len(state.keys) :]
         if state.stage is Stage.PREFILLING:
             return 0, None
-        nodes, prices = self._offer(state.sequence, limits)
+        if state.stage is Stage.READY:
+            self.prefills[state.mode].note_read(state.keys)
+        nodes, prices = self._offer(state, limits)
         if not self.on_trial:
             nodes = self.scheduler.grant(state.sequence, nodes)
             self._await_tree(state, verdict, nodes, limits)
@@ -211,17 +232,21 @@ class DrafterConnection:
 
     def _take(self, state: DraftState, draft: Draft, now: float) -> None:
         self.scheduler.assign(state.sequence, draft)
-        state.stage, state.latency = Stage.DRAFTED, max(0, now - state.asked_at)
+        state.stage, state.drafted_at = Stage.DRAFTED, now
 
-    def _reach(self, sequence: Sequence) -> int:
-        return min(self.hello.max_context - len(sequence.tokens), sequence.useful_nodes)
+    def _reach(self, sequence: Sequence, mode: Mode) -> int:
+        return min(self._max_context(mode) - len(sequence.tokens), sequence.useful_nodes)
 
-    def _offer(self, sequence: Sequence, limits: DraftLimits) -> tuple[int, Prices | None]:
-        nodes, prices = min(self.max_nodes, self._reach(sequence)), limits.prices
+    def _max_context(self, mode: Mode) -> int:
+        return self.hello.max_context if mode is Mode.MODEL else sys.maxsize
+
+    def _offer(self, state: DraftState, limits: DraftLimits) -> tuple[int, Prices | None]:
+        sequence, mode = state.sequence, state.mode
+        nodes, prices = min(self.max_nodes, self._reach(sequence, mode)), limits.prices.get(mode)
         if prices:
             prices = replace(prices, nodes=prices.nodes[:nodes])
             nodes = len(prices.nodes)
         if nodes and limits.early_trees:  # these lapse if the budget falls, so it is held steady
-            room = min(self.hello.max_context, limits.max_context - 1) - len(sequence.tokens)
+            room = min(self._max_context(mode), limits.max_context - 1) - len(sequence.tokens)
             nodes = min(self.max_nodes, room)
         return nodes, prices

@@ -9,6 +9,8 @@ BENDS = np.array([1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256
 MEMORY = 0.998  # for each step
 RIDGE = 1e-3
 FIRST_FITS, REFIT_EVERY = 8, 64  # steps; a fit takes milliseconds
+MOST_UNINFORMED = 256  # steps
+STALL = 2.0  # an early pass that is so much quicker than the curve shows that another stalled
 MOST_DRIFT = 1.0  # the sum of relative errors that calls for a fit sooner
 
 
@@ -20,13 +22,18 @@ class Costs:
     """
 
     def __init__(self) -> None:
-        self.forget()
+        self._forget()
 
-    def forget(self) -> None:
+    def _forget(self) -> None:
         terms = 3 + len(BENDS)
         self._products, self._sums = np.zeros((terms, terms)), np.zeros(terms)
-        self._weights = np.zeros(terms)
-        self.steps, self._drift = 0, 0.0
+        self._weights, self._drift = np.zeros(terms), 0.0
+        self.steps = self._plain_steps = 0
+
+    @property
+    def knows_plain_decoding(self) -> bool:
+        """It takes two steps of it, since one may stall. Under some traffic there is none."""
+        return self._plain_steps >= 2 or self.steps >= MOST_UNINFORMED
 
     def seconds(self, rows: ArrayLike, sequences: float, context: float) -> NDArray[np.float64]:
         """`context` is the mean length of the sequences."""
@@ -37,9 +44,13 @@ class Costs:
     def record(self, rows: int, sequences: int, context: float, seconds: float) -> None:
         # Errors are relative to the time taken, so that a stalled step has a bounded say.
         terms = np.array([1, context * sequences, context * rows, *_beyond_bends(rows)]) / seconds
+        is_early = 2 <= self.steps < FIRST_FITS
+        if is_early and rows > sequences and terms @ self._weights > STALL:
+            self._forget()
         self._products = MEMORY * self._products + np.outer(terms, terms)
         self._sums = MEMORY * self._sums + terms
         self.steps += 1
+        self._plain_steps += rows == sequences
         self._drift += terms @ self._weights - 1
         if self.steps < FIRST_FITS or not self.steps % REFIT_EVERY or abs(self._drift) > MOST_DRIFT:
             self._fit()

@@ -5,12 +5,13 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from enum import StrEnum
+from functools import partial
 from typing import TYPE_CHECKING
 
 import grpc
 
 from draftwire.errors import ProtocolError
-from draftwire.protocol.speculation import DrafterEvent, Features, VerifierEvent
+from draftwire.protocol.speculation import DrafterEvent, Features, Mode, VerifierEvent
 from draftwire.serving.hardware import are_apart
 from verifier_svc.engine.features import CHUNK_BYTES
 from verifier_svc.engine.scheduler import Load
@@ -25,6 +26,7 @@ from verifier_svc.speculation.connection import (
     Stage,
 )
 from verifier_svc.speculation.costs import Costs
+from verifier_svc.speculation.placement import Placement
 from verifier_svc.speculation.planner import Planner, Result
 
 if TYPE_CHECKING:
@@ -33,8 +35,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 EARLY_TREES = 4
-FADING = 0.999  # for each step, so that a slow prefill is tried again in the end
-LONG_ANSWER = 256  # the most tokens that an answer is expected still to have
 
 
 class Undrafted(StrEnum):
@@ -54,15 +54,16 @@ class DrafterPool:
         self._target, self._features = engine.target, engine.features
         self._scheduler, self._costs = engine.scheduler, Costs()
         self._timeout, self._overlap = settings.draft_timeout, settings.overlap
-        self.connections: dict[DrafterConnection, Planner] = {}
+        self.connections: dict[DrafterConnection, dict[Mode, Planner]] = {}
         self._has_timed_out = False
 
     def attach(self, connection: DrafterConnection) -> None:
         """After a timeout, newcomers start on trial: one that is still slow stalls nothing more."""
         connection.on_trial = self._has_timed_out
-        self.connections[connection] = Planner(
-            self._costs, may_back_off=not connection.hello.fixed_budget
-        )
+        self.connections[connection] = {
+            mode: Planner(self._costs, may_back_off=not connection.hello.fixed_budget)
+            for mode in connection.hello.modes
+        }
         needs = [each.hello.features for each in self.connections if each.hello.features]
         self._features.keep(layer for each in needs for layer in each.layers)
         log.info(
@@ -99,21 +100,22 @@ class DrafterPool:
         """Splits the batch if one half should be drafted while the other is verified."""
         alternate = load.sequences > 1 and any(
             self._overlap == Overlap.ON or planner.gains_by_alternating(load)
-            for connection, planner in self.connections.items()
+            for connection, planners in self.connections.items()
             if connection.states and self._overlaps(connection)
+            for planner in planners.values()
         )
         return replace(load, groups=2) if alternate else load
 
     def send_events(self, load: Load) -> None:
         """Sends the last step's verdicts, and finds drafters for the sequences that have none."""
-        events = {each: self._events(each, load) for each in self.connections}
-        states, running = self._states(), self._scheduler.running
-        if unopened := [each for each in running if not each.request.plain and each not in states]:
-            gains = {each: p.gain(load) * p.promise(load) for each, p in self.connections.items()}
-            for sequence in unopened:
-                if able := [each for each in gains if self._pays(each, sequence, gains[each])]:
-                    connection = min(able, key=lambda each: each.fullness)
-                    events[connection].append(connection.open(sequence))
+        placement = Placement(self.connections, load, self._overlaps)
+        events = {each: self._events(each, load, placement) for each in self.connections}
+        states = self._states()
+        for sequence in self._scheduler.running:
+            is_free = not sequence.request.plain and sequence not in states
+            if place := is_free and placement.best(sequence):
+                connection, mode = place
+                events[connection].append(connection.open(sequence, mode))
         for connection, own in events.items():
             for message in _messages([*own, *self._new_features(connection)]):
                 connection.send(message)
@@ -144,23 +146,16 @@ class DrafterPool:
     def record(self, load: Load, step: Step, verdicts: list[Verdict]) -> None:
         """Keeps a step's verdicts to be sent, and shows each planner what its trees brought."""
         self._costs.record(step.rows, step.sequences, step.context, step.end - step.start)
-        by_sequence = {each.sequence: each for each in verdicts}
-        for connection, planner in self.connections.items():
-            states = connection.states.values()
-            for state in states:
-                state.unsent = by_sequence.get(state.sequence)
-            drafted = [(e, e.unsent) for e in states if e.unsent and e.stage is Stage.DRAFTED]
-            result = Result(
-                step.rows,
-                step.start - step.idle_since,
-                trees=len(drafted),
-                nodes=sum(len(verdict.tree) for _, verdict in drafted),
-                accepted=sum(len(verdict.path) for _, verdict in drafted),
-                latency=max((state.latency for state, _ in drafted), default=0),
-            )
-            connection.seconds_per_token *= FADING
-            if load.drafted:
-                planner.record(load, result)
+        states, by_sequence = self._states(), {each.sequence: each for each in verdicts}
+        for sequence, state in states.items():
+            state.unsent = by_sequence.get(sequence)
+        last = max((each.drafted_at for each in _drafted(states.values())), default=0)
+        for connection, planners in self.connections.items():
+            for mode, planner in planners.items():
+                connection.prefills[mode].fade()
+                own = _drafted(each for each in connection.states.values() if each.mode is mode)
+                if load.drafted:
+                    planner.record(load, _result(step, own, last))
 
     def _states(self) -> dict[Sequence, DraftState]:
         return {state.sequence: state for e in self.connections for state in e.states.values()}
@@ -175,34 +170,28 @@ class DrafterPool:
             return reasons.get(state.stage, Undrafted.CATCHING_UP)
         if sequence.useful_nodes <= 1:
             return Undrafted.ENDING
-        has_room = any(each.can_take(sequence) for each in self.connections)
+        has_room = any(each.can_take(sequence, mode) for each in self.connections for mode in Mode)
         return Undrafted.NO_GAIN if has_room else Undrafted.NO_ROOM
-
-    def _pays(self, connection: DrafterConnection, sequence: Sequence, gain: float) -> bool:
-        """On shared hardware, the gain must also make up for the draft's reading every token."""
-        if connection.hello.fixed_budget or not gain:
-            return connection.hello.fixed_budget and connection.can_take(sequence)
-        to_come = min(sequence.useful_nodes, LONG_ANSWER)
-        reading = connection.seconds_per_token * (len(sequence.tokens) + to_come)
-        return connection.can_take(sequence) and gain * to_come > (
-            0 if self._overlaps(connection) else reading
-        )
 
     def _overlaps(self, connection: DrafterConnection) -> bool:
         if self._overlap == Overlap.AUTO:
             return are_apart(connection.hello.hardware, self._target.hardware)
         return self._overlap == Overlap.ON
 
-    def _events(self, connection: DrafterConnection, load: Load) -> list[VerifierEvent]:
-        planner = self.connections[connection]
-        events: list[VerifierEvent] = [*connection.closes(backing_off=planner.is_backing_off(load))]
+    def _events(
+        self, connection: DrafterConnection, load: Load, placement: Placement
+    ) -> list[VerifierEvent]:
+        events: list[VerifierEvent] = [
+            *connection.closes(partial(placement.is_unwanted, connection))
+        ]
         # A verdict asks for a tree, so the features that it takes go before it.
         events += self._new_features(connection)
-        if any(state.unsent for state in connection.states.values()):
-            is_fixed, nodes = connection.hello.fixed_budget, connection.max_nodes
+        if modes := {state.mode for state in connection.states.values() if state.unsent}:
+            planners, nodes = self.connections[connection], connection.max_nodes
+            priced = () if connection.hello.fixed_budget else modes
             events += connection.verdicts(
                 DraftLimits(
-                    prices=None if is_fixed else planner.prices(load, nodes),
+                    prices={mode: planners[mode].prices(load, nodes) for mode in priced},
                     early_trees=EARLY_TREES * (load.sequences == 1 and self._overlaps(connection)),
                     max_context=self._target.max_context,
                 )
@@ -214,10 +203,29 @@ class DrafterPool:
             return
         for sequence_id, state in connection.states.items():
             table = state.sequence.table
-            if table.length > state.features_end:
+            if state.mode is Mode.MODEL and table.length > state.features_end:
                 for start, data in self._features.read(table, needs, state.features_end):
                     yield Features(sequence_id, start, data)
                 state.features_end = table.length
+
+
+def _drafted(states: Iterable[DraftState]) -> list[DraftState]:
+    """Those whose tree the last step verified."""
+    return [each for each in states if each.unsent and each.stage is Stage.DRAFTED]
+
+
+def _result(step: Step, drafted: list[DraftState], last_tree_at: float) -> Result:
+    """Once their own trees had come, the rest of the wait was for other drafters."""
+    verdicts = [each.unsent for each in drafted if each.unsent]
+    others_wait = last_tree_at - max((each.drafted_at for each in drafted), default=0)
+    return Result(
+        step.rows,
+        max(0, step.start - step.idle_since - others_wait),
+        trees=len(verdicts),
+        nodes=sum(len(each.tree) for each in verdicts),
+        accepted=sum(len(each.path) for each in verdicts),
+        latency=max((each.latency for each in drafted), default=0),
+    )
 
 
 def _messages(events: list[VerifierEvent]) -> Iterator[list[VerifierEvent]]:

@@ -10,7 +10,13 @@ if TYPE_CHECKING:
 
 
 def welcome_of(target: "ModelRunner") -> Welcome:
-    return Welcome(target.checkpoint.name, target.vocab_size, MAX_NODES, MAX_PROPOSAL_TOKENS)
+    return Welcome(
+        target.checkpoint.name,
+        target.vocab_size,
+        MAX_NODES,
+        MAX_PROPOSAL_TOKENS,
+        target.pool.caching,
+    )
 
 
 def mismatch(hello: Hello, target: "ModelRunner") -> str | None:

@@ -5,6 +5,7 @@ It knows only finished steps, so no choice of its own can depend on the tree tha
 
 from dataclasses import dataclass
 from math import ceil, inf, sqrt
+from statistics import median_low
 
 import numpy as np
 
@@ -20,6 +21,8 @@ FIRST_BACKOFF, LONGEST_BACKOFF = 16, 1024  # steps
 BACKOFF_GROWTH = 8
 FEWEST_STEPS, LEAST_PROMISE = 8, 0.05
 FORGETTING = 0.05  # for each step
+# The first trees of a lone sequence get a few nodes at this price, whatever the costs say.
+FIRST_TREES, FIRST_NODES, FIRST_PRICE = 3, 3, 0.2
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class _Account:
     """How drafting has gone at batches of about one size."""
 
     balance: float = 0.0  # tokens gained over plain decoding
+    losses: tuple[float, float] = (0, 0)  # the two largest of single steps, in order
     backoff: int = 0  # steps until drafting is tried again
     next_backoff: int = FIRST_BACKOFF
     steps: int = 0
@@ -46,27 +50,29 @@ class _Account:
     accepted: float = 0.0
     wait: float = 0.0
     latency: float = 0.0
+    waits: tuple[float, ...] = (0,)  # the last three, whose median leaves a stall out
 
 
 class Planner:
     def __init__(self, costs: Costs, *, may_back_off: bool = True) -> None:
         self._costs, self._may_back_off = costs, may_back_off
         self._accounts: dict[int, _Account] = {}
-        self._patience = FIRST_BACKOFF  # hopeless steps to go before the costs are doubted, once
+        self._trees = 0  # the steps that had any of its nodes
 
     def is_backing_off(self, load: Load) -> bool:
         return self._account(load).backoff > 0
 
     def gain(self, load: Load) -> float:
         """The seconds that a good draft could save for each token. Without any, none is asked."""
-        if not self._is_informed:
+        if self._costs.steps < 2:
             return inf
         if not load.drafted or self.is_backing_off(load):
             return 0
         count, depths = load.sequences, np.arange(5)
         passes = self._costs.seconds(count + load.drafted * depths, count, load.context)
         per_token = passes / (count + load.drafted * (np.cumsum(HOPE**depths) - 1))
-        return float(per_token[0] - per_token.min()) * count / load.drafted
+        least = FIRST_PRICE * passes[0] if self._is_exploring(load) else 0
+        return float(max(least, per_token[0] - per_token.min())) * count / load.drafted
 
     def promise(self, load: Load) -> float:
         """The share of `gain` that its record at this batch size gives reason to expect."""
@@ -82,7 +88,7 @@ class Planner:
 
     def prices(self, load: Load, most_nodes: int) -> Prices:
         """A node is worth its row if it is likelier than the tokens that the row's time yields."""
-        if not self._is_informed:
+        if not self._costs.knows_plain_decoding:
             return Prices((), 0)
         account, groups = self._account(load), load.groups
         rate, peers = self._rate(load), max(0, load.drafted / groups - 1)
@@ -94,12 +100,14 @@ class Planner:
         ends = np.stack([np.maximum(rows - spread, fewest), rows + spread + 1])
         low, high = self._costs.seconds(ends, load.sequences / groups, load.context)
         prices = np.maximum.accumulate(rate * (high - low) / (ends[1] - ends[0])).clip(0, 1)
+        if self._is_exploring(load):
+            prices[:FIRST_NODES] = prices[:FIRST_NODES].clip(0, FIRST_PRICE)
         return Prices(tuple(prices[: max(1, (prices < 1).sum())].tolist()), rate)
 
     def record(self, load: Load, result: Result) -> None:
         """Takes every step, with trees or without."""
         account = self._account(load)
-        self._doubt_costs(load, result)
+        self._trees += bool(result.nodes)
         if account.backoff or not result.trees:
             account.backoff = max(0, account.backoff - 1)
             return
@@ -107,32 +115,27 @@ class Planner:
         weight = max(FORGETTING, 1 / account.steps)
         account.nodes += weight * (result.nodes / result.trees - account.nodes)
         account.accepted += weight * (result.accepted / result.trees - account.accepted)
-        account.wait += weight * (result.wait - account.wait)
+        account.waits = (*account.waits[-2:], result.wait)
+        account.wait += weight * (median_low(account.waits) - account.wait)
         account.latency += weight * (result.latency - account.latency)
 
         allowance = ALLOWANCE * sqrt(load.sequences)
         most_lost = allowance * (1 if account.next_backoff == FIRST_BACKOFF else PROBE_SHARE)
-        account.balance += result.accepted - self._plain_rate(load) * self._spent(load, result)
+        gained = result.accepted - self._plain_rate(load) * self._spent(load, result)
+        account.balance += gained
+        # The worst step may have been a stall, so it counts as no worse than the second worst.
+        _, second, worst = sorted([*account.losses, -gained])
+        account.losses = second, worst
         if account.balance >= MOST_SAVED * allowance:
             account.balance, account.next_backoff = MOST_SAVED * allowance, FIRST_BACKOFF
-        elif account.balance < -most_lost and self._may_back_off:
-            account.balance, account.backoff = 0, account.next_backoff
+            account.losses = 0, 0
+        elif account.balance + worst - second < -most_lost and self._may_back_off:
+            account.balance, account.losses, account.backoff = 0, (0, 0), account.next_backoff
             account.next_backoff = min(BACKOFF_GROWTH * account.next_backoff, LONGEST_BACKOFF)
 
-    @property
-    def _is_informed(self) -> bool:
-        """The first step is a prefill, and the second shows what plain decoding takes."""
-        return self._costs.steps >= 2
-
-    def _doubt_costs(self, load: Load, result: Result) -> None:
+    def _is_exploring(self, load: Load) -> bool:
         """A stalled prefill can make every node look too dear, and plain steps never correct it."""
-        if result.nodes:
-            self._patience = 0
-        is_alone = load.sequences == 1 and not self.is_backing_off(load)
-        if self._patience and is_alone and not self.gain(load):
-            self._patience -= 1
-            if not self._patience:
-                self._costs.forget()
+        return load.sequences == 1 and self._trees < FIRST_TREES
 
     def _account(self, load: Load) -> _Account:
         return self._accounts.setdefault(load.sequences.bit_length(), _Account())

@@ -52,7 +52,7 @@ class HeadDrafter(NeuralDrafter):
         )
         self.network, self.features, self._tracks = network, features, dict[Sequence, Track]()
         self.pool, self.max_context = runner.pool, runner.max_context
-        self.prefill_chunk = runner.prefill_chunk
+        self.prefill_chunk, self.cache_tokens = runner.prefill_chunk, runner.pool.cache_tokens
 
     @abstractmethod
     def extend(self, batch: Batch) -> Hidden:

@@ -14,6 +14,7 @@ from draftwire.protocol.speculation import (
     FeatureNeeds,
     Features,
     Hello,
+    Mode,
     Open,
     Prices,
     Ready,
@@ -50,6 +51,8 @@ def decode_hello(message: pb.SpeculateRequest) -> Hello:
         needs if hello.HasField("features") else None,
         hello.fixed_budget,
         tuple(hello.hardware),
+        tuple(each for each in Mode if pb.Mode.ValueType(each) in hello.modes) or (Mode.MODEL,),
+        hello.cache_tokens,
     )
 
 
@@ -60,7 +63,11 @@ def encode_welcome(welcome: Welcome) -> pb.SpeculateResponse:
 def decode_welcome(message: pb.SpeculateResponse) -> Welcome:
     welcome = message.welcome
     return Welcome(
-        welcome.model, welcome.vocab_size, welcome.max_nodes, welcome.max_proposal_tokens
+        welcome.model,
+        welcome.vocab_size,
+        welcome.max_nodes,
+        welcome.max_proposal_tokens,
+        welcome.prefix_cache,
     )
 
 
@@ -77,7 +84,7 @@ def encode_verifier_events(events: Iterable[VerifierEvent]) -> pb.SpeculateRespo
             case Features(_, start, data):
                 message.features.start, message.features.data = start, data
             case Close():
-                message.close.SetInParent()
+                message.close.CopyFrom(pb.Close(tokens=event.tokens))
     return batch
 
 
@@ -94,7 +101,7 @@ def _decode_verifier_event(message: pb.VerifierEvent) -> VerifierEvent:
         case "features":
             return Features(message.sequence_id, message.features.start, message.features.data)
         case "close":
-            return Close(message.sequence_id, message.traceparent)
+            return Close(message.sequence_id, message.traceparent, tuple(message.close.tokens))
     raise ProtocolError("the verifier sent an event of an unknown kind")
 
 
@@ -134,6 +141,8 @@ def _encode_open(event: Open) -> pb.Open:
         end_tokens=rules.end_tokens,
         min_tokens=rules.min_tokens,
         cache_salt=event.cache_salt,
+        mode=pb.Mode.ValueType(event.mode),
+        prediction=event.prediction,
     )
 
 
@@ -145,8 +154,16 @@ def _decode_open(sequence_id: int, message: pb.Open, traceparent: str) -> Open:
         end_tokens=frozenset(message.end_tokens),
         min_tokens=message.min_tokens,
     )
-    tokens = tuple(message.tokens)
-    return Open(sequence_id, tokens, message.prompt_length, rules, message.cache_salt, traceparent)
+    return Open(
+        sequence_id,
+        tuple(message.tokens),
+        message.prompt_length,
+        rules,
+        message.cache_salt,
+        traceparent,
+        Mode(message.mode or Mode.MODEL),
+        tuple(message.prediction),
+    )
 
 
 def encode_drafter_events(events: Iterable[DrafterEvent]) -> pb.SpeculateRequest:

@@ -84,7 +84,7 @@ class Body(_Object):
     """What both endpoints take."""
 
     IGNORED = frozenset(
-        {"metadata", "prediction", "safety_identifier", "service_tier", "store", "user"}
+        {"metadata", "safety_identifier", "service_tier", "store", "user"}
         | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
         | {"parallel_tool_calls"}
     )
@@ -104,6 +104,7 @@ class Body(_Object):
         dict[Annotated[int, Field(strict=False)], float], Field(fail_fast=True)
     ] = {}
     response_format: ResponseFormat = ResponseFormat(type="text")
+    prediction: Any = None
     # These are not OpenAI's.
     top_k: int = Sampling.top_k
     min_p: float = Sampling.min_p
@@ -157,6 +158,7 @@ class Body(_Object):
             samples=self.n,
             guide=Guide(**vars(self.guide)) if self.guide else guide,
             cache_salt=self.cache_salt,
+            prediction=_predicted_text(self.prediction),
         )
 
 
@@ -223,6 +225,17 @@ class CompletionBody(Body):
             prompts = self.prompt
         limits.require("n times the prompts", len(prompts) * self.n, "max_samples")
         return [self._request(each, max_tokens, logprobs) for each in prompts]
+
+
+def _predicted_text(prediction: object) -> str:
+    """It cannot change the answer, so a form that is not known here is ignored."""
+    match prediction:
+        case str(text) | {"content": str(text)}:
+            return text
+        case {"content": list(parts)}:
+            texts = (each.get("text") for each in parts if isinstance(each, dict))
+            return "".join(each for each in texts if isinstance(each, str))
+    return ""
 
 
 def _count_parts(messages: object) -> int:

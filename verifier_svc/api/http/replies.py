@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from codecs import getincrementaldecoder
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from draftwire.protocol.generation import Chunk, Completion, Logprob, Usage
@@ -48,7 +49,7 @@ class Reply(ABC):
         if usage := part.usage:
             # A prompt counts once, however many samples it has.
             again = index % self._samples
-            self._usage += Usage(completion_tokens=usage.completion_tokens) if again else usage
+            self._usage += replace(usage, prompt_tokens=0, cached_tokens=0) if again else usage
         logprobs = self._scores(index, part.logprobs) if self._logprobs else None
         return {"index": index, "logprobs": logprobs, "finish_reason": part.finish_reason}
 
@@ -59,6 +60,17 @@ class Reply(ABC):
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": usage.accepted_prediction_tokens,
+                "rejected_prediction_tokens": usage.rejected_prediction_tokens,
+            },
+            # This is not OpenAI's.
+            "speculation": {
+                "steps": usage.steps,
+                "drafted_steps": usage.drafted_steps,
+                "draft_tokens": usage.draft_tokens,
+                "accepted_tokens": usage.accepted_tokens,
+            },
         }
 
     @abstractmethod

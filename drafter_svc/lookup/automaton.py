@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from heapq import nlargest
 from typing import NamedTuple
 
+from drafter_svc.lookup.evidence import chance
 from drafter_svc.settings import LookupSettings
 
 
@@ -57,10 +58,9 @@ class Automaton:
         state, length = self.match(path)
         if length < self._shortest:
             return {}
-        # A short match is weak evidence: it counts for little against tokens not yet seen.
-        total = state.uses - (state.seen == len(self)) + 4 / length**1.4
+        total = state.uses - (state.seen == len(self))
         best = nlargest(count, state.next.items(), lambda each: (each[1].uses, each[1].seen))
-        return {token: after.uses / total for token, after in best}
+        return {token: chance(after.uses, total, length) for token, after in best}
 
     def _append(self, token: int) -> None:
         new, state = State(len(self) + 1), self._last

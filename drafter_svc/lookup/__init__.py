@@ -1,0 +1,1 @@
+"""Where lookup finds its candidates: the sequence itself, earlier answers, and a prediction."""
