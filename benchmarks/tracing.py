@@ -18,8 +18,8 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ALWAYS_ON
 
 from draftwire import Client, Request, Sampling
 from draftwire_cli.bench.prompts import pick, read_prompts
-from draftwire_cli.bench.running import cases_of
 from draftwire_cli.bench.systems import Answer, draftwire_system
+from draftwire_cli.bench.traffic import Codec, Traffic
 from draftwire_cli.groups import ungrouped
 from draftwire_cli.options import PairOptions
 from draftwire_cli.terminal import launch_with_progress
@@ -47,7 +47,9 @@ def main(
     pair = replace(pair, target=replace(pair.target, prefix_cache=False), drafting=fixed)
     template = Request("", max_tokens=max_tokens, sampling=Sampling(temperature=0), ignore_eos=True)
     prompts = pick(read_prompts(file, raw=False), per_group, group or ())
-    cases = list(cases_of(prompts, file, pair.verifier().model, template))
+    traffic = Traffic(prompts, Codec(pair.verifier().model), template)
+    traffic.check(file)
+    requests = [traffic.request(each, [], "", "") for each in prompts]
     with ExitStack() as stack:
         collector = stack.enter_context(collecting())
         silent = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
@@ -56,10 +58,10 @@ def main(
         os.environ.update(OTEL_EXPORTER_OTLP_ENDPOINT=endpoint, OTEL_BSP_SCHEDULE_DELAY="500")
         address = stack.enter_context(launch_with_progress(pair)).address
         system = draftwire_system(stack.enter_context(Client(address)))
-        system(cases[0][1])
+        system(requests[0])
         answers: dict[bool, list[Answer]] = {False: [], True: []}
         for round_ in range(rounds):
-            for _, request in cases:
+            for request in requests:
                 for traced in sorted(TRACERS, reverse=bool(round_ % 2)):
                     with TRACERS[traced].start_as_current_span("request"):
                         answers[traced].append(system(request))

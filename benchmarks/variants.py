@@ -15,8 +15,9 @@ from drafter_svc.settings import Method, TreeLimits
 from draftwire import Client, Request, Sampling
 from draftwire_cli.bench.prompts import pick, read_prompts
 from draftwire_cli.bench.report import show
-from draftwire_cli.bench.running import cases_of, measure
+from draftwire_cli.bench.running import measure
 from draftwire_cli.bench.systems import System, draftwire_system
+from draftwire_cli.bench.traffic import Codec, Pace, Traffic
 from draftwire_cli.groups import ungrouped
 from draftwire_cli.launcher import Services
 from draftwire_cli.options import PairOptions
@@ -153,12 +154,13 @@ def main(
     pair = replace(pair, target=replace(pair.target, prefix_cache=False))
     template = Request("", max_tokens=max_tokens, sampling=Sampling(temperature=temperature))
     prompts = pick(read_prompts(file, raw=False), per_group, group or ())
-    cases = list(cases_of(prompts, file, pair.verifier().model, template))
+    traffic = Traffic(prompts, Codec(pair.verifier().model), template)
+    traffic.check(file)
     with ExitStack() as stack:
         variants = Variants(pair, stack)
         systems: dict[str, System] = getattr(variants, what)()
         for count in concurrency or [1]:
-            *_, last = measure(systems, cases, variants.services, rounds=rounds, concurrency=count)
+            *_, last = measure(systems, traffic, variants.services, rounds=rounds, pace=Pace(count))
             show(last)
 
 

@@ -26,9 +26,7 @@ def chart(results: list[Figures]) -> str:
 
     add("rect", width="100%", height="100%", fill="white")
     y = MARGIN
-    for concurrency, own in groupby(timed, lambda each: each.concurrency):
-        many = f"Tokens/s with prefill included, {concurrency} requests at once"
-        title = "Decode tokens/s, one request" if concurrency == 1 else many
+    for title, own in groupby(timed, lambda each: f"{each.compared.capitalize()}, {each.title}"):
         add("text", title, x=MARGIN, y=y + 14, font_weight="bold")
         for each in own:
             y += ROW

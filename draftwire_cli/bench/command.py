@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from drafter_svc.methods.loading import method_of
 from drafter_svc.settings import Method
@@ -18,11 +18,13 @@ from draftwire_cli.bench.figures import Figures
 from draftwire_cli.bench.openai_peer import OpenAiPeer
 from draftwire_cli.bench.prompts import pick, read_prompts
 from draftwire_cli.bench.report import out, show
-from draftwire_cli.bench.running import cases_of, measure
+from draftwire_cli.bench.running import MOST_AT_ONCE, measure
 from draftwire_cli.bench.saving import OutputOptions
 from draftwire_cli.bench.systems import System, draftwire_system
+from draftwire_cli.bench.traffic import Codec, Pace, Traffic
 from draftwire_cli.groups import values_of
 from draftwire_cli.launcher import Services
+from draftwire_cli.request import read_text
 from draftwire_cli.terminal import launch_with_progress
 
 OURS = {"Draftwire": False, "Draftwire, plain": True}
@@ -36,13 +38,25 @@ class PeerDtype(StrEnum):
 def bench(
     file: Annotated[Path, Argument(help="JSON Lines, each with prompt, messages or turns.")],
     *,
+    context: Context,
     per_group: Annotated[
         int | None, Option(min=1, help="Take this many prompts from each category, not all.")
     ] = None,
     group: Annotated[list[str] | None, Option(help="Take only this category. Repeatable.")] = None,
     rounds: Annotated[int, Option(min=1, help="How often each prompt is answered.")] = 3,
     concurrency: Annotated[
-        list[int] | None, Option(min=1, max=1024, help="Requests at once: 1. Repeat it to sweep.")
+        list[int] | None,
+        Option(min=1, max=MOST_AT_ONCE, help="Requests at once: 1. Repeat it to sweep."),
+    ] = None,
+    rate: Annotated[
+        list[float] | None,
+        Option(min=0.001, help="Send so many requests a second, at random times. Repeatable."),
+    ] = None,
+    conversations: Annotated[
+        bool, Option("--conversations", help="Replay every turn of a line, not only its first.")
+    ] = False,
+    system_prompt: Annotated[
+        Path | None, Option(help="A file with a system prompt to put before each prompt.")
     ] = None,
     max_tokens: Annotated[int, Option(min=2, help="The most tokens in an answer.")] = 96,
     temperature: options.Temperature = 0.0,
@@ -60,18 +74,39 @@ def bench(
     output: OutputOptions,
     pair: options.PairOptions,
 ) -> None:
-    """Measure speed and acceptance, against plain decoding and other servers."""
-    prompts = pick(read_prompts(file, raw=raw), per_group, group or ())
-    output.check(file)
-    servers = _servers(server or [], server_key)
-    template = Request("", max_tokens=max_tokens, sampling=filters.sampling(temperature))
-    # Each prompt is asked many times, and its prefill is to be timed every time.
-    pair = replace(pair, target=replace(pair.target, prefix_cache=False))
-    cases = list(cases_of(prompts, file, pair.verifier().model, template))
+    """Measure speed and acceptance, against plain decoding and other servers.
+
+    Here the prefix cache is off, unless --prefix-cache is given.
+    """
+    if raw and conversations:
+        raise DraftwireError("--conversations needs the chat template, which --raw skips")
+    prompts = read_prompts(file, raw=raw, conversations=conversations)
+    prompts = pick(prompts, per_group, group or ())
+    output.check(file, system_prompt)
+    source = context.get_parameter_source("prefix_cache")
+    is_cached = pair.target.prefix_cache and source is not None and source.name != "DEFAULT"
+    pair = replace(pair, target=replace(pair.target, prefix_cache=is_cached))
+    servers = _servers(server or [], server_key, is_cached=is_cached)
+    traffic = Traffic(
+        prompts,
+        Codec(pair.verifier().model),
+        Request("", max_tokens=max_tokens, sampling=filters.sampling(temperature)),
+        _system_prompt(system_prompt) if system_prompt else "",
+        is_cached=is_cached,
+        is_marked=is_cached and bool(servers),
+    )
+    paces = [*map(Pace, concurrency or ()), *(Pace(rate=each) for each in rate or ())] or [Pace(1)]
+    traffic.check(file, paces)
     about: dict[str, object] = {
         "draftwire": version("draftwire"),
         "platform": platform.platform(),
-        "prompts": {"file": file.name, "lines": [each.line for each in prompts], "raw": raw},
+        "prompts": {
+            "file": file.name,
+            "lines": [each.line for each in prompts],
+            "raw": raw,
+            "conversations": conversations,
+            "system_prompt": system_prompt and system_prompt.name,
+        },
         "request": {"max_tokens": max_tokens, "temperature": temperature, **asdict(filters)},
         "options": vars(pair)
         | {
@@ -84,28 +119,38 @@ def bench(
     with launch_with_progress(pair) as services, Client(services.address) as client:
         systems = {name: draftwire_system(client, plain=plain) for name, plain in OURS.items()}
         unbatched = _transformers(pair, transformers or [])
-        out.print(f"Prompts: {len(cases)}. Tokens each: up to {max_tokens}. Rounds: {rounds}.")
-        for count in dict.fromkeys(concurrency or [1]):
-            chosen = systems | servers | (unbatched if count == 1 else {})
-            if count > (batch := pair.target.max_batch):
+        out.print(f"Prompts: {len(prompts)}. Tokens each: up to {max_tokens}. Rounds: {rounds}.")
+        for pace in dict.fromkeys(paces):
+            chosen = systems | servers | (unbatched if pace.concurrency == 1 else {})
+            if (count := pace.concurrency or 0) > (batch := pair.target.max_batch):
                 out.print(f"Of {count} requests, all but --max-batch ({batch}) will queue.")
-            for figures in measure(chosen, cases, [services], rounds=rounds, concurrency=count):
+            for figures in measure(chosen, traffic, [services], rounds=rounds, pace=pace):
                 output.save(about, results + figures)
-            show(figures)
+            show(figures, is_cached=is_cached)
             results += figures
-            failures += len(chosen) - len(figures)
+            failures += len(chosen) - len({each.system for each in figures})
         out.print(_peak_memory(services))
     if failures:
         raise DraftwireError("not every system could be measured")
 
 
-def _servers(specs: list[str], key: str | None) -> dict[str, System]:
+def _system_prompt(path: Path) -> str:
+    if not (text := read_text(path).strip()):
+        raise DraftwireError(f"{path} holds no text")
+    return text
+
+
+def _servers(specs: list[str], key: str | None, *, is_cached: bool) -> dict[str, System]:
     servers: dict[str, System] = {}
+    urls: set[str] = set()
     for spec in specs:
         if not (found := re.fullmatch(r"(?:(.+?)=)?(https?://\S+)", spec)):
             raise DraftwireError(f"--server must be NAME=http://HOST:PORT/v1, not {spec!r}")
         if (name := found[1] or found[2]) in {*OURS, *servers}:
             raise DraftwireError(f"two systems are named {name!r}")
+        if is_cached and found[2] in urls:
+            raise DraftwireError(f"{found[2]} is named twice, and would share its cache")
+        urls.add(found[2])
         servers[name] = OpenAiPeer(found[2], key)
     return servers
 

@@ -12,6 +12,7 @@ from draftwire_cli.bench.systems import Answer
 from draftwire_cli.timing import Stopwatch
 
 TIMEOUT = 1800  # seconds of silence; a large batch may prefill for long
+SALTED = "draftwire", "vllm"  # others may refuse a field that is not OpenAI's
 
 
 class OpenAiPeer:
@@ -22,7 +23,8 @@ class OpenAiPeer:
         if key:
             self._headers["Authorization"] = f"Bearer {key}"
         with self._call("models") as response:
-            self._model = json.load(response)["data"][0]["id"]
+            model = json.load(response)["data"][0]
+            self._model, self._takes_salt = model["id"], model.get("owned_by") in SALTED
 
     def __call__(self, asked: Request) -> Answer:
         watch, texts, counts = Stopwatch(), [], None
@@ -45,15 +47,20 @@ class OpenAiPeer:
     def _body(self, asked: Request) -> dict[str, object]:
         sampling = asked.sampling
         optional = {name: getattr(sampling, name) for name in ("top_k", "min_p", "seed")}
-        return {
-            "model": self._model,
-            "prompt": asked.prompt,
-            "max_tokens": asked.max_tokens,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        } | {name: value for name, value in optional.items() if value != getattr(Sampling, name)}
+        salt = {"cache_salt": asked.cache_salt} if self._takes_salt and asked.cache_salt else {}
+        return (
+            salt
+            | {
+                "model": self._model,
+                "prompt": asked.prompt,
+                "max_tokens": asked.max_tokens,
+                "temperature": sampling.temperature,
+                "top_p": sampling.top_p,
+                "stream": True,
+                "stream_options": {"include_usage": True},
+            }
+            | {name: value for name, value in optional.items() if value != getattr(Sampling, name)}
+        )
 
     def _events(self, response: HTTPResponse) -> Iterator[Any]:
         for line in response:

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 from draftwire import DraftwireError, Message
@@ -26,9 +27,14 @@ class Prompt:
     content: str | list[Message]
     group: str
     line: int
+    follow_ups: tuple[list[Message], ...] = ()  # what is said after each answer
+
+    @property
+    def turns(self) -> int:
+        return 1 + len(self.follow_ups)
 
 
-def read_prompts(path: Path, *, raw: bool) -> list[Prompt]:
+def read_prompts(path: Path, *, raw: bool, conversations: bool = False) -> list[Prompt]:
     try:
         lines = path.read_bytes().splitlines()
     except OSError as error:
@@ -42,6 +48,7 @@ def read_prompts(path: Path, *, raw: bool) -> list[Prompt]:
                 continue
             record = json.loads(text)
             content = _content(record, raw=raw)
+            turns = _turns(record) if conversations else []
             json.dumps(record, ensure_ascii=False).encode()  # refuses half of a surrogate pair
         except UnicodeDecodeError:
             raise DraftwireError(f"{place}: not UTF-8 text; save the file as UTF-8") from None
@@ -54,7 +61,7 @@ def read_prompts(path: Path, *, raw: bool) -> list[Prompt]:
             raise DraftwireError(f"{place}: {error}") from None
         category = str(record.get("category") or "").strip().lower()
         group = "mt_bench" if "turns" in record and category in MT_BENCH else category
-        prompts.append(Prompt(content, group, number))
+        prompts.append(Prompt(turns[0] if turns else content, group, number, tuple(turns[1:])))
     if not prompts:
         raise DraftwireError(f"{path} holds no prompts")
     return prompts
@@ -83,6 +90,19 @@ def _content(record: object, *, raw: bool) -> str | list[Message]:
         case {"prompt": str(text)} | {"turns": [str(text), *_]} if text:
             return text if raw else [Message("user", text)]
     raise ValueError('expected an object with text in "prompt", "messages" or "turns"')
+
+
+def _turns(record: object) -> list[list[Message]]:
+    """What is said before each answer. The answers in the file give way to a system's own."""
+    match record:
+        case {"messages": [_, *_] as messages}:
+            runs = groupby(map(_message, messages), lambda each: each.role == "assistant")
+            return [[*run] for is_answer, run in runs if not is_answer]
+        case {"turns": list(texts)}:
+            if not all(isinstance(each, str) and each for each in texts):
+                raise ValueError('each of the "turns" must be text')
+            return [[Message("user", each)] for each in texts]
+    return []
 
 
 def _message(turn: object) -> Message:

@@ -1,6 +1,7 @@
 """Prints a benchmark's figures."""
 
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from math import exp, log, sqrt
 from statistics import fmean, median, stdev
 
@@ -16,15 +17,22 @@ POSITIONS = 8
 out = Console(markup=False, highlight=False, emoji=False)
 
 
-def show(results: list[Figures]) -> None:
-    """Those of one concurrency. The others are compared with the first."""
-    out.print(f"\n{results[0].concurrency} at once")
+def show(results: list[Figures], *, is_cached: bool = False) -> None:
+    for title, compared in groupby(results, lambda each: each.title):
+        out.print(f"\n{title}")
+        _show([*compared], is_cached=is_cached)
+
+
+def _show(results: list[Figures], *, is_cached: bool) -> None:
+    """The others are compared with the first."""
     for table in tables(results):
         out.print(table)
-    for line in _speed_ups_by_round(results):
+    for line in _verdicts(results):
         out.print(printable(line))
     for each in results:
-        if each.cached_tokens:
+        if each.rate:
+            out.print(printable(f"{each.system} had {each.in_flight:.1f} requests on average"))
+        if each.cached_tokens and not is_cached:
             warning = "has its prompt cache on, so its prefill is not comparable"
             out.print(printable(f"{each.system} {warning}"))
         if each.acceptance_length:
@@ -35,13 +43,13 @@ def show(results: list[Figures]) -> None:
 
 
 def tables(results: list[Figures]) -> Iterator[Table]:
-    ours, kind = results[0].compared_rates, "Decode" if results[0].concurrency == 1 else "Overall"
+    ours = results[0]
     yield _table(
         [
             "Decode\ntokens/s",
             "Overall\ntokens/s",
-            f"{kind}\nrange",
-            "Our\nspeed-up",
+            "Compared\nrange",
+            "Against\nthe first",
             "Same\noutput",
         ],
         (
@@ -49,16 +57,37 @@ def tables(results: list[Figures]) -> Iterator[Table]:
                 each.system,
                 *(_shown(rate, "{:.2f}") for rate in (each.decode_rate, each.overall_rate)),
                 f"{min(rates):.2f}-{max(rates):.2f}" if (rates := each.compared_rates) else "-",
-                f"{median(ours) / median(rates):.2f}x" if ours and rates else "-",
+                _against(each, ours),
                 f"{each.same_answers}/{each.answers}",
             ]
             for each in results
         ),
     )
     yield _table(
-        ["Prefill\ntokens/s", "First\ntoken ms", "p50\ngap ms", "p99\ngap ms"],
+        [
+            "Prefill\ntokens/s",
+            *(
+                f"{name}\n{share} ms"
+                for name in ("First", "Token", "Gap")
+                for share in ("p50", "p99")
+            ),
+        ],
         (
-            [e.system, *map(_shown, (e.prefill_rate, e.first_token_ms, e.gap_p50_ms, e.gap_p99_ms))]
+            [
+                e.system,
+                *map(
+                    _shown,
+                    (
+                        e.prefill_rate,
+                        e.first_token_ms,
+                        e.first_token_p99_ms,
+                        e.token_p50_ms,
+                        e.token_p99_ms,
+                        e.gap_p50_ms,
+                        e.gap_p99_ms,
+                    ),
+                ),
+            ]
             for e in results
         ),
     )
@@ -77,17 +106,31 @@ def tables(results: list[Figures]) -> Iterator[Table]:
     )
 
 
-def _speed_ups_by_round(results: list[Figures]) -> Iterator[str]:
+def _against(other: Figures, ours: Figures) -> str:
+    if other is ours or not (ours.compared_rates and other.compared_rates):
+        return "-"
+    ratio = median(other.compared_rates) / median(ours.compared_rates)
+    return f"{ratio:.2f}x faster" if ratio >= 1 else f"{1 / ratio:.2f}x slower"
+
+
+def _verdicts(results: list[Figures]) -> Iterator[str]:
     """A machine's slow drift cancels within a round, and the error shows the noise that is left."""
+    if timed := [each for each in results if each.compared_rates]:
+        fastest = max(timed, key=lambda each: median(each.compared_rates))
+        yield f"Fastest, by {fastest.compared}: {fastest.system}"
     ours, *others = results
     for each in others:
         # A round with no tokens to time has no rate, and then the rest cannot be paired.
         if len(ours.overall_rates) == len(ours.compared_rates) == len(each.compared_rates) > 1:
             pairs = zip(ours.compared_rates, each.compared_rates, strict=True)
             logs = [log(our / their) for our, their in pairs]
-            ratio = exp(fmean(logs))
-            error = ratio * stdev(logs) / sqrt(len(logs))
-            yield f"{ours.system} over {each.system}, round by round: {ratio:.2f}x ± {error:.2f}"
+            mean, error = fmean(logs), stdev(logs) / sqrt(len(logs))
+            faster, slower = (ours, each) if mean >= 0 else (each, ours)
+            ratio, doubt = exp(abs(mean)), ", which may be noise" * (abs(mean) <= 2 * error)
+            yield (
+                f"{faster.system} is faster than {slower.system}, round by round:"
+                f" {ratio:.2f}x ± {ratio * error:.2f}{doubt}"
+            )
 
 
 def _table(headings: list[str], rows: Iterable[list[str]]) -> Table:

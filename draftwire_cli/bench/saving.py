@@ -20,9 +20,9 @@ class OutputOptions:
     json_file: Annotated[Path | None, Option(help="Write every figure to this file.")] = None
     chart: Annotated[Path | None, Option(help="Draw the rates in this SVG file.")] = None
 
-    def check(self, prompts: Path) -> None:
+    def check(self, *inputs: Path | None) -> None:
         """Fails now, and not after an hour of measuring."""
-        taken = {prompts.resolve()}
+        taken = {each.resolve() for each in inputs if each}
         for path in (each.resolve() for each in (self.json_file, self.chart) if each):
             if path in taken:
                 raise DraftwireError(f"{path} is named twice, and would be overwritten")

@@ -16,9 +16,11 @@ from draftwire_cli.bench.prompts import Prompt, pick, read_prompts
 from draftwire_cli.bench.report import show, tables
 from draftwire_cli.bench.running import measure
 from draftwire_cli.bench.systems import Answer
+from draftwire_cli.bench.traffic import Pace, Traffic
 from draftwire_cli.bench.transformers_peer import TransformersPeer
 from draftwire_cli.launcher import Services
 from draftwire_cli.timing import Stopwatch, Timing
+from tests.support.bench import Characters
 from tests.support.models import stock_greedy
 from tests.support.services import draftwire, running_verifier
 
@@ -123,19 +125,20 @@ def test_a_rate_is_the_median_of_rounds_that_are_summed_over_prompts():
     figures = [summarise("a", ours, ours, ["", ""]), summarise("b", peer, ours, ["", ""])]
     columns = next(tables(figures)).columns
     assert list(zip(*(column.cells for column in columns), strict=True)) == [
-        ("a", "20.00", "12.40", "10.00-30.00", "1.00x", "6/6"),
-        ("b", "5.00", "3.67", "5.00-5.00", "4.00x", "3/6"),
+        ("a", "20.00", "12.40", "10.00-30.00", "-", "6/6"),
+        ("b", "5.00", "3.67", "5.00-5.00", "4.00x slower", "3/6"),
     ]
 
 
 @pytest.mark.parametrize(
     ("our_seconds", "their_seconds", "expected"),
     [
-        ((1, 2, 5), (2, 4, 10), ["2.00x ± 0.00"]),
-        ((1, 2), (2, 1), ["1.00x ± 0.69"]),
+        ((1, 2, 5), (2, 4, 10), ["a is faster than b, round by round: 2.00x ± 0.00"]),
+        ((2, 4), (1, 2), ["b is faster than a, round by round: 2.00x ± 0.00"]),
+        ((1, 2), (2, 1), ["a is faster than b, round by round: 1.00x ± 0.69, which may be noise"]),
         ((1,), (2,), []),
     ],
-    ids=["shared-drift", "noise", "one-round"],
+    ids=["shared-drift", "slower", "noise", "one-round"],
 )
 def test_a_speed_up_is_also_given_round_by_round(capsys, our_seconds, their_seconds, expected):
     ours, theirs = (
@@ -143,7 +146,9 @@ def test_a_speed_up_is_also_given_round_by_round(capsys, our_seconds, their_seco
         for seconds in (our_seconds, their_seconds)
     )
     show([summarise("a", ours, ours, [""]), summarise("b", theirs, ours, [""])])
-    assert re.findall("a over b, round by round: (.*)", capsys.readouterr().out) == expected
+    printed = capsys.readouterr().out
+    assert re.findall(".*round by round.*", printed) == expected
+    assert f"Fastest, by decode tokens/s: {'b' if our_seconds == (2, 4) else 'a'}" in printed
 
 
 def test_a_peer_that_gives_no_tokens_has_no_rate(capsys):
@@ -167,10 +172,11 @@ def test_the_figures_of_requests_that_ran_at_once():
         answer((1, 1), (2, 3), (4, 2), usage=usage, profile=profile),
         answer((3, 1), (4, 1), (5, 1), usage=Usage(steps=3, drafted_steps=2), profile=Profile()),
     ]
-    figures = summarise("a", [[wave]], [[wave]], ["x", "y"])
+    figures = summarise("a", [[wave]], [[wave]], ["x", "y"], Pace(2))
     assert (figures.concurrency, figures.decode_rate, figures.overall_rate) == (2, 4 / 2, 9 / 5)
     assert (figures.first_token_ms, figures.gap_p50_ms) == (2000, 1000)
-    assert figures.gap_p99_ms == pytest.approx(1940)
+    assert (figures.gap_p99_ms, figures.first_token_p99_ms) == pytest.approx((1940, 2980))
+    assert (figures.token_p50_ms, figures.token_p99_ms) == pytest.approx((800, 996))
     assert figures.acceptance_by_group == {"x": 2.5, "y": 1}
     assert (figures.acceptance_by_position, figures.hit_rate) == ([0.5, 0.25], 0.25)
     assert figures.step_ms == {"draft": 250, "wire": 0, "forward": 1000, "verify": 0}
@@ -186,7 +192,7 @@ async def test_bench_runs_every_system_on_the_same_tokens(zoo, tmp_path):
         options += ("--server", f"{name}=http://{ports['--http-port']}/v1/")
         result = await asyncio.to_thread(draftwire, "bench", path, *options)
     assert result.returncode == 0, result.stderr
-    assert re.search(rf"{re.escape(name)} .*x .* 6/6", result.stdout), result.stdout
+    assert re.search(rf"{re.escape(name)} .*x (slower|faster) .* 6/6", result.stdout), result.stdout
     assert re.search(r"memory.*: [\d.]+ GB \(verifier [\d.]+, drafter [\d.]+\)", result.stdout)
 
     results = json.loads(saved.read_text())["results"]
@@ -206,6 +212,8 @@ async def test_bench_runs_every_system_on_the_same_tokens(zoo, tmp_path):
         ("--json-file prompts.jsonl", "would be overwritten"),
         ("--chart nowhere/a.svg", "cannot write"),
         ("--server localhost:1", "--server must be"),
+        ("--conversations --raw", "needs the chat template"),
+        ("--system-prompt nowhere.txt", "nowhere.txt"),
         ("--in-process --overlap on", "--overlap on needs two processes"),
     ],
 )
@@ -219,7 +227,7 @@ def steady(request):
     return answer((1, 1), (2, 1))
 
 
-CASES = [("", Request([1]))]
+CASES = Traffic([Prompt("a", "", 1)], Characters(), Request(""))
 
 
 @pytest.mark.parametrize("calls", [0, 1, 2], ids=["warm-up", "first-round", "second-round"])
