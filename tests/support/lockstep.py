@@ -242,9 +242,9 @@ class Lockstep:
         self.engine.scheduler.add(answer.sequence)
         return answer
 
-    def submit_samples(self, request):
+    def submit_samples(self, request, prediction=()):
         """All of them, as one call."""
-        answers = [self._prepare(request, index) for index in range(request.samples)]
+        answers = [self._prepare(request, each, prediction) for each in range(request.samples)]
         self.engine.scheduler.add(*(each.sequence for each in answers))
         return answers
 

@@ -1,4 +1,4 @@
-"""Any mix of request settings, trees, chunks, cached prefixes and preemption changes nothing."""
+"""Any mix of request settings, trees, predictions, caches and preemption changes nothing."""
 
 from collections import Counter
 from dataclasses import replace
@@ -72,6 +72,13 @@ def draw_request(rng, earlier, plain):
     return replace(request, **some(rng, stop=stops or [[]], stop_token_ids=[ends]))
 
 
+def draw_prediction(rng, answer):
+    """None, the answer itself, or the answer with few or many edits."""
+    edits = rng.choice([None, None, 0, 0.1, 0.6])
+    runs = ([t] if rng.random() >= (edits or 0) else [t ^ 1] * rng.randrange(3) for t in answer)
+    return [] if edits is None else [token % 259 for run in runs for token in run]
+
+
 def holder_of_pages(drafter):
     while drafter and not hasattr(drafter, "pool"):
         drafter = getattr(drafter, "model", None)
@@ -100,17 +107,19 @@ def test_no_method_changes_a_token_text_logprob_or_finish_reason(zoo, monkeypatc
         pair.dawdling = rng.choice([None, rng])
         for _ in range(5):
             request = draw_request(rng, earlier, plain)
-            for index in range(request.samples):
-                expected = plain.submit(request, index)
-                plain.run()
-                runs.append((request, expected, pair.submit(request, index)))
-            earlier.append(expected.sequence.tokens)
+            if is_repeat := bool(runs) and rng.random() < 0.25:
+                request = rng.choice(runs)[0]
+            expected = [plain.submit(request, index) for index in range(request.samples)]
+            plain.run()
+            results = pair.submit_samples(request, draw_prediction(rng, expected[0].tokens))
+            runs += [(request, *each, is_repeat) for each in zip(expected, results, strict=True)]
+            earlier.append(expected[-1].sequence.tokens)
             for _ in range(rng.choice([0, 2, 12, 30])):
                 pair.step()
         pair.run()
 
         assert all(each.pool.available == each.pool.size for each in holders)
-        for request, expected, result in runs:
+        for request, expected, result, is_repeat in runs:
             assert result.output == expected.output
             if result.usage.accepted_tokens:
                 seen.update(name for name, value in vars(request).items() if value)
@@ -118,10 +127,12 @@ def test_no_method_changes_a_token_text_logprob_or_finish_reason(zoo, monkeypatc
                 seen["planned, with overlap"] += planned and overlap
                 seen["drafted ahead"] += bool(result.steps[-1].profile.early_steps)
                 seen["preempted"] += result.sequence.preempted
+                seen["asked before"] += is_repeat
+                seen["predicted"] += bool(result.usage.accepted_prediction_tokens)
                 seen["cached"] += bool(result.usage.cached_tokens)
                 seen["met a stop string"] += result.sequence.stops.found
                 seen["met an end token"] += result.tokens[-1] in result.sequence.rules.end_tokens
 
     check()
-    assert len(seen) == 18 + len(drafts.METHODS)
+    assert len(seen) == 20 + len(drafts.METHODS)
     assert min(seen.values()) >= 5, seen

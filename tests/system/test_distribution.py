@@ -5,19 +5,21 @@ import math
 from dataclasses import replace
 from functools import partial
 from random import Random
+from statistics import fmean
 
 import pytest
 
 from drafter_svc.methods import lookup, neural
 from drafter_svc.settings import TreeLimits
 from drafter_svc.tree.ahead import Ahead
+from drafter_svc.tree.calibration import Calibration
 from draftwire import AsyncClient, Guide, Request, Sampling, Usage
 from draftwire.protocol.speculation import Open
 from draftwire.sampling.reference import probabilities
 from draftwire.sampling.rules import Rules
 from tests.support.drafts import drafter_for
 from tests.support.lockstep import Lockstep, fixed, simulate_a_large_target
-from tests.support.models import END, stock_logits
+from tests.support.models import END, byte_tokenizer, stock_logits
 from tests.support.services import running_drafter, running_verifier
 from tests.support.statistics import follows
 from verifier_svc.settings import Overlap
@@ -57,6 +59,23 @@ def fits(answers, exact):
     return True
 
 
+@pytest.fixture(params=[False, True], ids=["alone", "with-lookup"])
+def with_lookup(request, monkeypatch):
+    """Within answers this short, lookup must both weigh in and take some trees over."""
+    is_sure, were_sure = lookup.WithLookup._is_sure, []
+
+    def noting(*arguments):
+        were_sure.append(is_sure(*arguments))
+        return were_sure[-1]
+
+    monkeypatch.setattr(lookup, "SURE", 0.5)
+    monkeypatch.setattr(lookup.WithLookup, "_is_sure", noting)
+    monkeypatch.setattr(Calibration, "trust", lambda _, hint: hint.chance)
+    yield request.param
+    if request.param:
+        assert 0.1 < fmean(were_sure) < 0.9
+
+
 @pytest.fixture
 def sample(models, monkeypatch):
     # Every sequence drafts from its first step, so that timing cannot move a draw.
@@ -76,6 +95,7 @@ def sample(models, monkeypatch):
                 results += await asyncio.gather(*map(client.generate, requests[start : start + 50]))
         usage = sum((result.usage for result in results), Usage())
         assert usage.drafted_steps >= len(requests)
+        assert bool(usage.accepted_prediction_tokens) == ("prediction" in options)
         if right_rule:  # passing shows little unless both outcomes are common
             assert 0.2 < usage.accepted_tokens / usage.draft_tokens < 0.8
         return [result.token_ids for result in results]
@@ -93,9 +113,7 @@ async def test_it_does_so_with_the_planner_and_batches_that_alternate(models, sa
     assert fits(await sample([Sampling()] * SAMPLES, planned=True), joint(models[0], Sampling()))
 
 
-@pytest.mark.parametrize("with_lookup", [False, True], ids=["alone", "with-lookup"])
 def test_it_does_so_with_the_planner_and_trees_drafted_ahead(models, monkeypatch, with_lookup):
-    monkeypatch.setattr(lookup, "LONG_MATCH", 2)
     simulate_a_large_target(monkeypatch)
     pair = Lockstep(models[0], overlap=True)
     pair.attach(drafter_for(*models, PLANNED, with_lookup=with_lookup), planned=True)
@@ -116,15 +134,17 @@ def test_it_does_so_with_the_planner_and_trees_drafted_ahead(models, monkeypatch
     assert fits([each.tokens for each in results], joint(models[0], Sampling()))
 
 
-@pytest.mark.parametrize("with_lookup", [False, True], ids=["alone", "with-lookup"])
 async def test_rejection_sampling_from_a_cut_proposal_does_too(
     models, sample, monkeypatch, with_lookup
 ):
     monkeypatch.setattr(neural, "PROPOSAL_TOKENS", 2)
-    # Within answers this short, lookup must both weigh in and take some trees over.
-    monkeypatch.setattr(neural, "LOOKUP_DOUBT", 0.5)
-    monkeypatch.setattr(lookup, "LONG_MATCH", 2)
     answers = await sample([Sampling()] * SAMPLES, with_lookup=with_lookup)
+    assert fits(answers, joint(models[0], Sampling()))
+
+
+async def test_a_prediction_draws_no_answer_towards_it(models, sample):
+    prediction = byte_tokenizer().decode([1, 1, 0, 3, 2])
+    answers = await sample([Sampling()] * SAMPLES, with_lookup=True, prediction=prediction)
     assert fits(answers, joint(models[0], Sampling()))
 
 

@@ -3,7 +3,9 @@
 import asyncio
 import json
 import re
+import string
 import threading
+from dataclasses import replace
 
 import aiohttp
 import jsonschema
@@ -12,10 +14,19 @@ import pydantic
 import pytest
 import torch
 
+from drafter_svc.settings import Method
 from draftwire import AsyncClient, Message, Request, Sampling
 from draftwire.models.runner import ModelRunner
+from tests.support.drafts import settings_for
+from tests.support.lockstep import fixed
 from tests.support.models import END, byte_tokenizer
-from tests.support.services import capture, eventually, running_drafter, running_verifier
+from tests.support.services import (
+    capture,
+    eventually,
+    running_drafter,
+    running_drafter_with,
+    running_verifier,
+)
 from verifier_svc.engine.sequence import Sequence
 
 # The client warns of its own legacy endpoint, and of its own parsed messages.
@@ -94,6 +105,42 @@ async def test_a_chat_gives_what_grpc_gives_whole_and_streamed(served):
         )
         assert usage.prompt_tokens_details.cached_tokens == 32
     assert expected[0].text != expected[1].text
+
+
+async def test_a_prediction_is_followed_and_counted_whole_in_parts_and_over_grpc(zoo):
+    letters = dict.fromkeys(BYTES.encode(string.ascii_letters), 50)
+    lookup = settings_for(zoo.target, limits=fixed(12, 1), method=Method.SUFFIX)
+    fields = {"messages": HI, "max_tokens": 100, "seed": 1, "logit_bias": letters}
+    async with (
+        running_verifier(zoo.target) as ports,
+        running_drafter_with(replace(lookup, verifiers=(ports["--draft-port"],))),
+        AsyncClient(ports["--port"]) as client,
+    ):
+
+        async def chat(salt, **more):
+            url = f"http://{ports['--http-port']}/v1/chat/completions"
+            _, reply = await fetch("POST", url, json.dumps(fields | more | {"cache_salt": salt}))
+            return reply["choices"][0]["message"]["content"], reply["usage"]
+
+        text, usage = await chat("none")
+        assert usage["speculation"]["steps"] > 70
+        edited = f"{text[:40]}123{text[40:]}"
+        parts = [{"type": "text", "text": each} for each in (edited[:9], edited[9:])]
+        for salt, content in (("whole", edited), ("parts", parts)):
+            same, usage = await chat(salt, prediction={"type": "content", "content": content})
+            assert same == text
+            assert [*usage["completion_tokens_details"].values()] == [100, 3]
+            counts = usage["speculation"]
+            assert counts["accepted_tokens"] > 50
+            assert counts["steps"] + counts["accepted_tokens"] == 100
+        same, usage = await chat("long", prediction={"type": "content", "content": text * 400})
+        assert (same, [*usage["completion_tokens_details"].values()]) == (text, [0, 0])
+
+        sampling = Sampling(seed=1, logit_bias=letters)
+        request = Request([Message(**HI[0])], max_tokens=100, sampling=sampling, prediction=edited)
+        answer = await client.generate(request)
+    assert (answer.text, answer.usage.rejected_prediction_tokens) == (text, 3)
+    assert answer.usage.accepted_tokens > 50
 
 
 async def test_completions_take_text_ids_and_lists_of_either(served):
