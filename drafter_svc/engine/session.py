@@ -20,6 +20,8 @@ from draftwire.protocol.speculation import (
     Draft,
     DrafterEvent,
     Features,
+    Match,
+    Mode,
     Open,
     Ready,
     Verdict,
@@ -173,6 +175,8 @@ class Session:
             sequence.phase = Phase.DUE
         elif sequence.phase is Phase.DUE:
             sequence.phase = Phase.IDLE
+        if _has_unused_match(sequence):
+            self.send([Match(verdict.sequence_id)])
 
     def _learn(self, sequence: Sequence, path: tuple[int, ...], committed: tuple[int, ...]) -> None:
         children = sequence.tree.children()
@@ -215,3 +219,8 @@ class Session:
                 each.processor = LogitsProcessor(
                     each.rules, each.tokens, each.prompt_length, grammar
                 )
+
+
+def _has_unused_match(sequence: Sequence) -> bool:
+    is_spare = sequence.mode is Mode.LOOKUP and sequence.phase is Phase.IDLE and not sequence.budget
+    return is_spare and sequence.lookup is not None and sequence.lookup.is_sure()

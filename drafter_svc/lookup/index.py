@@ -11,6 +11,7 @@ from draftwire.sampling.prediction import Prediction
 from draftwire.sampling.processors import Path
 
 PREDICTION_WEIGHT = 2  # a match there is as good as one twice as long elsewhere
+SURE, SURE_TOKENS = 0.9, 3  # with this chance for each of so many, a draft model would add little
 
 
 class Source(Enum):
@@ -55,6 +56,16 @@ class Index:
             found[Source.PREDICTION] = {token: chance(1, 1, PREDICTION_WEIGHT * strength)}
         source = max(found, key=lambda each: max(found[each].values(), default=0))
         return source, _merged([*found.values()], count)
+
+    def is_sure(self) -> bool:
+        """Of the next few tokens. The end of a common word is sure too, but nothing after it."""
+        path: Path = ()
+        while len(path) < SURE_TOKENS:
+            _, chances = self.candidates(path, 1)
+            if max(chances.values(), default=0) < SURE:
+                return False
+            path += tuple(chances)
+        return True
 
     def remember(self) -> None:
         """Adds what was answered since it was opened to the memory."""

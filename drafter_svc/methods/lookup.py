@@ -15,7 +15,7 @@ from draftwire.sampling.tree import Tree
 from draftwire.serving.hardware import own_cores
 
 CHUNK = 4096  # tokens that are indexed between two looks at the trees that are due
-SURE = 0.9  # from this chance on, a draft model would add little
+RETRACED = 64  # tokens of an answer in progress, which find its place in a prediction
 MOST_SKIPPED = 64  # tokens, which the draft model must then take in one pass
 
 
@@ -31,7 +31,8 @@ class LookupDrafter(Drafter):
     def open(self, sequence: Sequence) -> None:
         tokens, target, prediction = sequence.tokens, sequence.target, None
         if sequence.prediction:
-            prediction = Prediction(sequence.prediction, tokens, sequence.prompt_length)
+            start = max(sequence.prompt_length, len(tokens) - RETRACED)
+            prediction = Prediction(sequence.prediction, tokens, start)
         # A verifier may come back at the same address with another model.
         scope = repr((sequence.cache_salt, target.model, target.vocab_size))
         memory = self._memory if target.prefix_cache else None
@@ -133,13 +134,10 @@ class WithLookup(Drafter):
         if sequence.mode is Mode.LOOKUP:
             return self._lookup
         skipped = len(sequence.tokens) - self._drafted_at[sequence]
-        if skipped <= MOST_SKIPPED and self._is_sure(sequence):
+        if skipped <= MOST_SKIPPED and _index(sequence).is_sure():
             return self._lookup
         self._drafted_at[sequence] += skipped
         return self.model
-
-    def _is_sure(self, sequence: Sequence) -> bool:
-        return max(self._lookup.candidates_at(sequence, ()).chances, default=0) >= SURE
 
 
 def _index(sequence: Sequence) -> Index:

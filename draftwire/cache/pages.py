@@ -27,7 +27,7 @@ class PagePool:
         self.free = list(reversed(range(size)))
         self.idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self.holders = [0] * size
-        self.hits = [0] * size  # how often each has been found in the cache since it was written
+        self.hits = [0] * size  # how many calls have found each in the cache
         self._pages: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
 
@@ -58,7 +58,6 @@ class PagePool:
         page = self._pages.get(key)
         if page is not None:
             self.holders[page] += 1
-            self.hits[page] += 1
             self.idle.pop(page, None)
         return page
 
@@ -103,8 +102,22 @@ class PageTable:
     def nodes(self) -> int:
         return len(self._nodes)
 
+    @property
+    def caching(self) -> bool:
+        return self._pool.caching
+
+    @property
+    def own_pages(self) -> int:
+        """How many its release would make available."""
+        return sum(self._pool.holders[each] == 1 for each in self.pages)
+
+    def count_hit(self) -> None:
+        """For the pages that it has reused."""
+        for page in self.pages[: self.length // PAGE_SIZE]:
+            self._pool.hits[page] += 1
+
     def hits(self, length: int) -> int:
-        """How often the whole pages of its first so many tokens have been found in the cache."""
+        """How many calls have found the whole pages of its first so many tokens in the cache."""
         pages = min(length, self.length) // PAGE_SIZE
         return self._pool.hits[self.pages[pages - 1]] if pages else 0
 
@@ -127,12 +140,15 @@ class PageTable:
             self.keys.append(key)
         return self.length - before
 
+    def shortfall(self, slots: int) -> int:
+        """How many more pages the pool would need, to give it this many slots in all."""
+        return max(0, pages_for(slots) - len(self.pages) - self._pool.available)
+
     def reserve(self, slots: int) -> bool:
         """Makes room for this many slots in all, or takes nothing and returns False."""
-        missing = pages_for(slots) - len(self.pages)
-        if missing > self._pool.available:
+        if self.shortfall(slots):
             return False
-        self.pages += [self._pool.take() for _ in range(missing)]
+        self.pages += [self._pool.take() for _ in range(pages_for(slots) - len(self.pages))]
         return True
 
     def extend(

@@ -122,6 +122,13 @@ class Decline:
 
 
 @dataclass(frozen=True)
+class Match:
+    """Lookup is sure of how a sequence that has no budget goes on."""
+
+    sequence_id: int
+
+
+@dataclass(frozen=True)
 class Crowding:
     """How many sequences the drafter has open for other verifiers."""
 
@@ -129,4 +136,4 @@ class Crowding:
 
 
 VerifierEvent = Open | Features | Verdict | Close
-DrafterEvent = Ready | Draft | Decline | Crowding
+DrafterEvent = Ready | Draft | Decline | Match | Crowding

@@ -24,18 +24,18 @@ class Place(NamedTuple):
 
 
 class Prediction:
-    """Follows one sequence. `tokens` is the sequence's own list, which only grows."""
+    """Follows one answer from `start` on. `tokens` is the sequence's own list, which only grows."""
 
-    def __init__(self, predicted: tuple[int, ...], tokens: list[int], prompt_length: int) -> None:
+    def __init__(self, predicted: tuple[int, ...], tokens: list[int], start: int) -> None:
         self.predicted, self._text = predicted, _as_text(predicted)
-        self._tokens, self._start, self._end = tokens, prompt_length, prompt_length
+        self._tokens, self._start, self._end = tokens, start, start
         self._place = Place()
         self._met = bytearray(len(predicted))  # whether each has appeared in the answer
         self._accepted = 0
 
     def next_token(self, path: Sequence[int] = ()) -> tuple[int, int] | None:
         """What should follow the committed tokens and then `path`, and the strength of that."""
-        self._catch_up()
+        self.catch_up()
         place, recent = self._place, self._recent()
         for token in path:
             recent.append(token)
@@ -46,10 +46,11 @@ class Prediction:
 
     def accepted(self) -> int:
         """How many of the predicted tokens have appeared in the answer, at a firm place."""
-        self._catch_up()
-        return self._accepted
+        self.catch_up()
+        # A text that is predicted twice may be answered once, and match both.
+        return min(self._accepted, self._end - self._start)
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
         while self._end < len(self._tokens):
             self._end += 1
             self._place = place = self._follow(self._place, self._recent())
@@ -57,8 +58,6 @@ class Prediction:
                 for index in range(place.cursor - min(place.matched, CONTEXT), place.cursor):
                     self._accepted += not self._met[index]
                     self._met[index] = True
-        # A text that is predicted twice may be answered once, and match both.
-        self._accepted = min(self._accepted, self._end - self._start)
 
     def _recent(self) -> list[int]:
         return self._tokens[max(self._start, self._end - CONTEXT) : self._end]

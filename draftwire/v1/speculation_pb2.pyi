@@ -312,6 +312,7 @@ class DrafterEvent(_message.Message):
     TREE_FIELD_NUMBER: _builtins.int
     DECLINE_FIELD_NUMBER: _builtins.int
     CROWDING_FIELD_NUMBER: _builtins.int
+    MATCH_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     """As given in the open."""
     crowding: _builtins.int
@@ -328,6 +329,10 @@ class DrafterEvent(_message.Message):
     def decline(self) -> Global___Decline:
         """It has no room for the sequence."""
 
+    @_builtins.property
+    def match(self) -> Global___Match:
+        """It was given no budget, and would make good use of one."""
+
     def __init__(
         self,
         *,
@@ -336,12 +341,13 @@ class DrafterEvent(_message.Message):
         tree: Global___Tree | None = ...,
         decline: Global___Decline | None = ...,
         crowding: _builtins.int = ...,
+        match: Global___Match | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["crowding", b"crowding", "decline", b"decline", "event", b"event", "ready", b"ready", "tree", b"tree"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["crowding", b"crowding", "decline", b"decline", "event", b"event", "match", b"match", "ready", b"ready", "tree", b"tree"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["crowding", b"crowding", "decline", b"decline", "event", b"event", "ready", b"ready", "sequence_id", b"sequence_id", "tree", b"tree"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crowding", b"crowding", "decline", b"decline", "event", b"event", "match", b"match", "ready", b"ready", "sequence_id", b"sequence_id", "tree", b"tree"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["ready", "tree", "decline", "crowding"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["ready", "tree", "decline", "crowding", "match"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
@@ -588,6 +594,23 @@ class Decline(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Decline: _TypeAlias = Decline  # noqa: Y015
+
+@_typing.final
+class Match(_message.Message):
+    """Lookup is sure of the next few tokens. Only a sequence in MODE_LOOKUP may report this."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Match: _TypeAlias = Match  # noqa: Y015
 
 @_typing.final
 class Tree(_message.Message):

@@ -52,7 +52,7 @@ class Figures:
     def compared_rates(self) -> list[float]:
         """In a batch, prefill and decoding mix, and only the whole is fair to every scheduler.
 
-        At a rate of arrivals, all systems give the same tokens in about the same time.
+        At a rate of arrivals, all that keep up give the same tokens in about the same time.
         """
         if self.rate:
             return [1000 / each for each in self.token_p50s_ms]
@@ -77,13 +77,13 @@ def summarise(
     groups: list[str],
     pace: Pace = ONE_AT_A_TIME,
     turn: int = 1,
+    all_turns: Rounds | None = None,
 ) -> Figures:
-    """`groups` has the group of each answer in a round."""
+    """`groups` has the group of each answer in a round. At a rate, all turns make up the load."""
     answers = _flat(rounds)
-    in_flight = fmean(
-        _in_flight(_flat([each])) if pace.rate else fmean(map(len, each)) for each in rounds
-    )
+    in_flight = fmean(fmean(map(len, each)) for each in rounds)
     if pace.rate:  # each answer is then timed alone
+        in_flight = fmean(_in_flight(_flat([each])) for each in all_turns or rounds)
         rounds = [[[each] for each in _flat([own])] for own in rounds]
     timings = [sum((together([a.watch for a in wave]) for wave in r), Timing()) for r in rounds]
     rates = [each.decode_rate for each in timings if each.decode_rate]

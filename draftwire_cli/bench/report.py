@@ -118,6 +118,9 @@ def _verdicts(results: list[Figures]) -> Iterator[str]:
     if timed := [each for each in results if each.compared_rates]:
         fastest = max(timed, key=lambda each: median(each.compared_rates))
         yield f"Fastest, by {fastest.compared}: {fastest.system}"
+    if results[0].rate:  # a system may be quick for each answer because it lets the others queue
+        fastest = max(results, key=lambda each: each.overall_rate or 0)
+        yield f"Fastest, with the wait for the first token included: {fastest.system}"
     ours, *others = results
     for each in others:
         # A round with no tokens to time has no rate, and then the rest cannot be paired.

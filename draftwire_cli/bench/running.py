@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from itertools import product
+from itertools import chain, product
 from multiprocessing.pool import ThreadPool
 
 from draftwire import DraftwireError
@@ -112,7 +112,8 @@ def _figures(
         rounds = {name: _of_turn(played, turn) for name, played in results.items()}
         ours = next(iter(rounds.values()))
         for name, own in rounds.items():
-            yield summarise(name, own, ours, groups, pace, turn + 1)
+            all_turns = [[*chain.from_iterable(waves)] for waves in results[name]]
+            yield summarise(name, own, ours, groups, pace, turn + 1, all_turns)
 
 
 def _of_turn(played: Played, turn: int) -> Rounds:

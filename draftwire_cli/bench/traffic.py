@@ -51,7 +51,8 @@ class Codec:
 
     def encode(self, content: str | list[Message], room: int = 0) -> list[int]:
         """Fails unless the context also has `room` for so many more tokens."""
-        context = self._max_context - room
+        if (context := self._max_context - room) < 2:
+            raise RequestError(f"the context of {self._max_context} has no room for the prompt")
         return encode_prompt(
             content, self._tokenizer, vocab_size=self._vocab_size, max_context=context
         )

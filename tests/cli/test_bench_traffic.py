@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import threading
 from collections import defaultdict
 from itertools import pairwise
@@ -10,11 +11,13 @@ import numpy as np
 import pytest
 
 from draftwire import DraftwireError, Message, Request
+from draftwire.settings import ModelSettings
 from draftwire_cli.bench.figures import summarise
 from draftwire_cli.bench.prompts import Prompt, read_prompts
+from draftwire_cli.bench.report import show
 from draftwire_cli.bench.running import measure
 from draftwire_cli.bench.systems import Answer
-from draftwire_cli.bench.traffic import Pace, Traffic
+from draftwire_cli.bench.traffic import Codec, Pace, Traffic
 from draftwire_cli.timing import Stopwatch
 from tests.support.bench import Characters
 from tests.support.services import draftwire, running_verifier
@@ -143,6 +146,29 @@ def test_at_a_rate_systems_are_compared_by_the_median_time_for_a_token():
     figures = summarise("a", rounds, rounds, [""] * 3, Pace(rate=0.3))
     assert (figures.token_p50_ms, figures.compared_rates) == (200, [5])
     assert (figures.first_token_ms, figures.in_flight, figures.concurrency) == (1000, 1.2, None)
+
+
+def test_a_system_that_is_quick_only_because_it_lets_requests_queue_is_shown_as_such(capsys):
+    times = {"batching": [(1, 4), (1, 4), (1, 4)], "serial": [(1, 3), (4, 6), (7, 9)]}
+    waves = {
+        n: [Answer((), Stopwatch(0, [(a, 1), (b, 10)])) for a, b in e] for n, e in times.items()
+    }
+    show([summarise(name, [[e]], [[e]], [""], Pace(rate=9)) for name, e in waves.items()])
+    assert re.findall("Fastest, .*", capsys.readouterr().out) == [
+        "Fastest, by the median answer's tokens/s: serial",
+        "Fastest, with the wait for the first token included: batching",
+    ]
+
+
+def test_at_a_rate_the_requests_of_all_turns_count_as_in_flight():
+    _, figures = play(pace=Pace(rate=1000))  # whose four answers all take the same two seconds
+    assert {each.in_flight for each in figures} == {4}
+
+
+def test_earlier_answers_that_would_fill_the_context_are_named_as_the_cause(zoo):
+    traffic = Traffic(CHATS, Codec(ModelSettings(zoo.target)), Request("", max_tokens=10_000))
+    with pytest.raises(DraftwireError, match=r"line 1: .*no room .*beside its earlier answers"):
+        traffic.check("file")
 
 
 async def test_nothing_cached_or_remembered_reaches_another_round_or_system(zoo, tmp_path):

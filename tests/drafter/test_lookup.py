@@ -106,7 +106,7 @@ def test_lookup_may_guess_a_token_that_the_draft_model_lacks(zoo):
 
 
 def test_short_matches_join_the_draft_models_tree(zoo, monkeypatch):
-    monkeypatch.setattr(lookup, "SURE", 2)
+    monkeypatch.setattr("drafter_svc.lookup.index.SURE", 2)
     target, stranger = zoo.model(initializer_range=0.01), zoo.model(noise=1.0)
     lengths = []
     for with_lookup in (False, True):

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from drafter_svc.lookup.index import Index
 from drafter_svc.lookup.memory import Memory
 from drafter_svc.settings import LookupSettings, Method
 from tests.support.drafts import drafter_for
@@ -106,3 +107,11 @@ def test_it_takes_the_memory_that_it_is_given_and_no_more():
     finally:
         tracemalloc.stop()
     assert 0.19e6 < held < 0.23e6
+
+
+@pytest.mark.parametrize(("phrase", "is_sure"), [([1, 2, 3], False), ([1, 2, 3, 4, 5], True)])
+def test_lookup_is_sure_of_a_common_phrase_and_not_of_the_end_of_a_common_word(phrase, is_sure):
+    memory = Memory(settings := LookupSettings(memory=0.1))
+    for other in range(100, 120):
+        memory.add(memory.owner(""), [other, *phrase, other, other], 0)
+    assert Index(settings, [99, 1, 2], None, memory, "").is_sure() == is_sure

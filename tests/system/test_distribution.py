@@ -9,7 +9,8 @@ from statistics import fmean
 
 import pytest
 
-from drafter_svc.methods import lookup, neural
+from drafter_svc.lookup import index
+from drafter_svc.methods import neural
 from drafter_svc.settings import TreeLimits
 from drafter_svc.tree.ahead import Ahead
 from drafter_svc.tree.calibration import Calibration
@@ -62,14 +63,15 @@ def fits(answers, exact):
 @pytest.fixture(params=[False, True], ids=["alone", "with-lookup"])
 def with_lookup(request, monkeypatch):
     """Within answers this short, lookup must both weigh in and take some trees over."""
-    is_sure, were_sure = lookup.WithLookup._is_sure, []
+    is_sure, were_sure = index.Index.is_sure, []
 
     def noting(*arguments):
         were_sure.append(is_sure(*arguments))
         return were_sure[-1]
 
-    monkeypatch.setattr(lookup, "SURE", 0.5)
-    monkeypatch.setattr(lookup.WithLookup, "_is_sure", noting)
+    monkeypatch.setattr(index, "SURE", 0.5)
+    monkeypatch.setattr(index, "SURE_TOKENS", 1)
+    monkeypatch.setattr(index.Index, "is_sure", noting)
     monkeypatch.setattr(Calibration, "trust", lambda _, hint: hint.chance)
     yield request.param
     if request.param:

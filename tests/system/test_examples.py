@@ -33,7 +33,8 @@ async def examples(zoo, monkeypatch):
 
 async def test_the_python_examples_run(examples, capsys):
     blocks = examples("docs/api.md", "python") + examples("README.md", "python")
-    shown = [r"(\{'name': .*){3}", r"max_context=400.*\[b", r"total_tokens=\d+", "."]
+    shown = [r"(\{'name': .*){3}", r"max_context=400.*\[b", r"total_tokens=\d+"]
+    shown += [r"^\d+ [1-9]\d*$", "."]
     for block, expected in zip(blocks, shown, strict=True):
         capsys.readouterr()
         await asyncio.to_thread(exec, block, {})

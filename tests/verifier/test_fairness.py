@@ -105,3 +105,24 @@ def test_only_so_many_overtake_a_prompt_that_waits_for_pages(zoo):
         short.append(pair.submit(greedy(SHORT, 1)))
         pair.step()
     assert ahead == short[:MOST_OVERTAKEN]
+
+
+def test_a_short_prompt_overtakes_a_preempted_answer_that_waits_for_pages(zoo):
+    pair = Lockstep(zoo.target)
+    pair.target.pool = PagePool(12)
+    for first in range(2):
+        pair.submit(greedy(text(90, first), 60))
+    while not pair.engine.scheduler.preemptions:
+        pair.step()
+    assert passes_to_first_token(pair, pair.submit(greedy(SHORT, 2))) == 1
+
+
+def test_no_sample_is_preempted_for_a_prompt_that_would_not_fit_even_then(zoo):
+    pair = Lockstep(zoo.target)
+    pair.target.pool = PagePool(40)
+    pair.submit(greedy(text(300), 60))
+    pair.submit_samples(samples(8, max_tokens=10))
+    for _ in range(5):
+        pair.step()
+    [large] = pair.run(greedy(text(450, 1), 1))
+    assert (len(large.tokens), pair.engine.scheduler.preemptions) == (1, 0)

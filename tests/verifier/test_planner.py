@@ -58,7 +58,7 @@ class World:
         """The rate that the planned sizes yield in expectation. Either model may be slowed down."""
         tokens = seconds = 0
         for _ in range(steps):
-            asked = self.planner.gain(self.load) > 0
+            asked = self.planner.gain(self.load) > 0 and not self.planner.is_backing_off(self.load)
             self.sizes.append(nodes := self.planned_nodes() if asked else 0)
             count, wait = self.sequences, draft * self.wait(max(asked, nodes))
             rows, accepted = count * (1 + nodes), sum(self.accepted(nodes) for _ in range(count))

@@ -33,6 +33,7 @@ def follow(predicted, answer):
         assert guess == ahead.next_token(answer[:index])
         missed += not guess or guess[0] != token
         tokens.append(token)
+        prediction.accepted()
     return missed, prediction.accepted()
 
 
@@ -46,6 +47,13 @@ def test_among_equal_lines_it_goes_on_from_the_edit():
     lines = [[1, 2, 3, 4, 5, 6, 7, 8, 9, 100 + index] for index in range(20)]
     predicted = [token for line in lines for token in line]
     assert follow(predicted, [*predicted[:121], 50, 51, *predicted[121:]]) == (3, 200)
+
+
+def test_the_count_does_not_depend_on_how_many_tokens_each_step_commits():
+    rng = Random(0)
+    for _ in range(300):
+        predicted, answer = (rng.choices(range(4), k=length) for length in (14, 6))
+        assert Prediction(tuple(predicted), answer, 0).accepted() == follow(predicted, answer)[1]
 
 
 def test_an_unrelated_answer_accepts_next_to_nothing():
@@ -69,6 +77,16 @@ def test_an_edited_prediction_is_drafted_and_counted(zoo, draft):
     assert result.usage.steps < 120 / 5
     for usage in (result.usage, plain.usage):
         assert (usage.accepted_prediction_tokens, usage.rejected_prediction_tokens) == (115, 7)
+
+
+def test_a_resumed_answer_takes_its_prediction_up_before_it_reaches_the_model_thread(zoo):
+    answer, pair = stock_greedy(zoo.target, PROMPT, 160), Lockstep(zoo.target)
+    pair.attach(drafter_for(zoo.target, limits=fixed(12, 1), method=Method.SUFFIX), max_nodes=12)
+    result = pair.submit(greedy(PROMPT, 160, resume=[answer[:100]]), prediction=answer)
+    assert result.sequence.prediction._accepted == 100
+    pair.run()
+    assert (result.tokens, result.usage.accepted_prediction_tokens) == (answer[100:], 160)
+    assert result.usage.steps < 60 / 5
 
 
 def test_no_prediction_changes_a_seeded_answer(zoo):

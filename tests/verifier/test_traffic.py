@@ -1,13 +1,15 @@
 """The planner's hold on real drafters over several requests, with simulated costs."""
 
 import time
+from dataclasses import replace
 from functools import partial
+from random import Random
 
 import pytest
 
 from drafter_svc.methods.lookup import LookupDrafter, WithLookup
 from drafter_svc.settings import LookupSettings, TreeLimits
-from draftwire import Guide, Request
+from draftwire import Guide, Request, Sampling
 from draftwire.cache.pages import PagePool, PageTable
 from draftwire.protocol.speculation import Mode, Open, Ready
 from tests.support.lockstep import (
@@ -18,9 +20,10 @@ from tests.support.lockstep import (
     record_passes,
 )
 from tests.support.models import END, byte_tokenizer, stock_greedy
+from verifier_svc.engine.scheduler import Load
 from verifier_svc.speculation import prefills
 from verifier_svc.speculation.costs import Costs
-from verifier_svc.speculation.planner import Planner
+from verifier_svc.speculation.planner import Result
 
 PASS = 3600  # seconds, beside which real times are nothing
 READING = PASS / 20  # for a token: 10 tokens of an answer repay about 130
@@ -38,9 +41,10 @@ def _simulated_costs(monkeypatch):
     )
 
 
-def slow_reader(zoo, monkeypatch, *, overlap=False, slowdowns=(), **options):
+def slow_reader(zoo, monkeypatch, *, overlap=False, target_caches=True, slowdowns=(), **options):
     """A pair whose draft takes READING for each token that it really runs, and is known to."""
-    pair, method = Lockstep(zoo.target, overlap=overlap), model_drafter(zoo.target, **options)
+    pair = Lockstep(zoo.target, overlap=overlap, prefix_cache=target_caches)
+    method = model_drafter(zoo.target, **options)
     counted, slowdowns, prefill = [0], iter(slowdowns), method.prefill
 
     def counting(sequences):
@@ -108,6 +112,22 @@ def test_a_draft_with_no_prefix_cache_is_charged_for_a_shared_prefix_each_time(z
     assert not any(are_drafted(pair, ([*SYSTEM, each] for each in range(8))))
 
 
+def test_a_verifier_with_no_prefix_cache_lets_no_draft_tell_what_was_sent_before(zoo, monkeypatch):
+    pair = slow_reader(zoo, monkeypatch, target_caches=False)
+    assert are_drafted(pair, [[*SYSTEM, 0]], max_tokens=100) == [True]
+    assert are_drafted(pair, [[*SYSTEM, 1]]) == [False]
+    passes = record_passes(pair.attached[0].engine.drafter.model)
+    pair.run(greedy([*SYSTEM, 2], 100))
+    assert sum(map(sum, passes)) > len(SYSTEM)
+
+
+def test_one_calls_samples_do_not_make_its_prompt_look_shared(zoo):
+    pair = Lockstep(zoo.target)
+    pair.submit_samples(greedy(SYSTEM[:40], 2, samples=8))
+    pair.run()
+    assert max(pair.target.pool.hits) == 0
+
+
 def test_a_prefix_that_has_left_the_drafts_cache_is_charged_again(zoo, monkeypatch):
     ignore_sharing(monkeypatch)
     pair = slow_reader(zoo, monkeypatch, max_batch=1, max_context=800)
@@ -149,13 +169,14 @@ def repeating(zoo):
     return Lockstep(zoo.model(eos_token_id=END)), Request(prompt, guide=Guide(choice=[REPEATS]))
 
 
+@pytest.mark.parametrize("places", [1, 2])
 def test_lookup_goes_on_while_a_draft_model_backs_off_and_the_model_is_probed_again(
-    zoo, monkeypatch
+    zoo, monkeypatch, places
 ):
-    monkeypatch.setattr("drafter_svc.methods.lookup.SURE", 2)  # so that the model has every turn
+    monkeypatch.setattr("drafter_svc.lookup.index.SURE", 2)  # so that the model has every turn
     pair, request = repeating(zoo)
     useless = ScriptedDrafter([258] * 999)
-    modes = record_modes(pair.attach(with_lookup(useless), planned=True))
+    modes = record_modes(pair.attach(with_lookup(useless), max_sequences=places, planned=True))
     [answer] = pair.run(request)
     assert answer.text == REPEATS
     assert modes == [Mode.MODEL, Mode.LOOKUP, Mode.MODEL, Mode.LOOKUP]
@@ -173,14 +194,50 @@ def test_lookup_goes_on_where_the_draft_model_has_no_room(zoo, lack):
     assert answer.usage.steps < len(REPEATS) / 4
 
 
-def test_a_prediction_is_followed_though_lookup_is_backing_off(zoo, monkeypatch):
-    monkeypatch.setattr(Planner, "is_backing_off", lambda *_: True)
-    pair, expected = Lockstep(zoo.target), stock_greedy(zoo.target, (1, 2), 60)
-    pair.attach(with_lookup(model_drafter(zoo.draft)), planned=True)
-    [unaided] = pair.run(greedy((1, 2), 60))
-    predicted = pair.submit(greedy((1, 2), 60), prediction=expected)
+def novel(seed, max_tokens=60):
+    sampling = Sampling(temperature=5, seed=seed)
+    return Request(Random(seed).choices(range(256), k=30), max_tokens=max_tokens, sampling=sampling)
+
+
+def backing_off(zoo, wait=0):
+    """A pair whose lookup has had a long run of bad luck, and takes so long to answer."""
+    pair = Lockstep(zoo.target)
+    lookup = LookupDrafter(LookupSettings(), TreeLimits(), remembers=True)
+    connection = pair.attach(lookup, max_nodes=16, planned=True).connection
+    pair.run(novel(0))
+    planner, load = pair.loop.drafters.connections[connection][Mode.LOOKUP], Load(1, 1, 50)
+    while planner._account(load).backoff < 1000:
+        planner.record(load, Result(17, wait, trees=1, nodes=16))
+    return pair
+
+
+def test_lookup_that_backs_off_still_remembers_an_answer_and_wakes_for_its_repeat(zoo):
+    pair = backing_off(zoo)
+    first, again = (pair.run(novel(1))[0].usage for _ in range(2))
+    assert (first.steps, first.draft_tokens) == (60, 0)
+    assert again.steps <= 60 / 6
+
+
+def test_lookup_that_backs_off_wakes_for_a_prediction(zoo):
+    [expected], pair = Lockstep(zoo.target).run(novel(1)), backing_off(zoo)
+    predicted = pair.submit(novel(1), prediction=expected.tokens)
     pair.run()
-    assert unaided.usage.steps == 60 > 5 * predicted.usage.steps
+    assert predicted.usage.steps <= 60 / 5
+
+
+def test_lookup_does_not_wake_if_no_match_could_repay_the_wait_for_it(zoo):
+    pair = backing_off(zoo, wait=20 * PASS)
+    assert [pair.run(novel(1))[0].usage.draft_tokens for _ in range(2)] == [0, 0]
+
+
+def test_a_sample_that_yields_its_place_yields_that_on_the_drafter_too(zoo):
+    pair = Lockstep(zoo.target, max_batch=4)
+    pair.attach(model_drafter(zoo.target), max_sequences=4)
+    pair.submit_samples(replace(novel(0, 200), samples=4))
+    for _ in range(3):
+        pair.step()
+    [newcomer] = pair.run(novel(1, 20))
+    assert newcomer.usage.drafted_steps == newcomer.usage.steps - 1
 
 
 def test_each_drafter_answers_for_its_own_wait(zoo, monkeypatch):

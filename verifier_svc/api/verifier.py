@@ -80,8 +80,15 @@ class Verifier:
         self, requests: Iterable[Request], send: Callable[[Event], object]
     ) -> list[Sequence]:
         sequences: list[Sequence] = []
+        encode = partial(
+            encode_prediction,
+            tokenizer=self._tokenizer,
+            vocab_size=self.info.vocab_size,
+            most=self.limits.max_prediction_tokens,
+        )
+        encode_once = cache(encode)  # the prompts of a call share one prediction
         for request in requests:
-            sequences += await self._prepare(request, len(sequences), send)
+            sequences += await self._prepare(request, len(sequences), send, encode_once)
         return sequences
 
     async def _compile(self, guide: Guide) -> "GrammarState":
@@ -93,7 +100,11 @@ class Verifier:
             raise
 
     async def _prepare(
-        self, request: Request, first: int, send: Callable[[Event], object]
+        self,
+        request: Request,
+        first: int,
+        send: Callable[[Event], object],
+        encode: Callable[[str], tuple[int, ...]],
     ) -> list[Sequence]:
         await asyncio.to_thread(self.limits.check, request)
         grammar = await self._compile(request.guide) if request.guide else None
@@ -109,12 +120,7 @@ class Verifier:
                 max_context=self.info.max_context,
                 max_tokens=self.limits.max_prompt_tokens,
             )
-            prediction = encode_prediction(
-                request.prediction,
-                self._tokenizer,
-                vocab_size=self.info.vocab_size,
-                most=self.limits.max_prediction_tokens,
-            )
+            prediction = encode(request.prediction)
             return [
                 self.engine.new_sequence(
                     prompt, request, partial(emit, index), index, grammar, prediction

@@ -1,7 +1,7 @@
 """Whose turn it is. Calls get equal shares, however many samples each has."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from verifier_svc.engine.sequence import Sequence
 
@@ -20,9 +20,16 @@ class Shares:
         """The youngest, of the calls that have the most."""
         return max(reversed(running), key=self._of)
 
-    def should_yield(self, running: Sequence, waiting: Sequence) -> bool:
-        """Only if that evens the shares, so two calls never take one place back and forth."""
-        return self._of(running) > self._of(waiting) + 1
+    def yielding(self, running: list[Sequence], waiting: Sequence) -> Iterator[Sequence]:
+        """Victims in turn, while that evens the shares: no two calls take a place back and forth.
+
+        Each one is counted out of its call's share.
+        """
+        rest = [*running]
+        while rest and self._of(victim := self.victim(rest)) > self._of(waiting) + 1:
+            rest.remove(victim)
+            self._counts[victim.call] -= 1
+            yield victim
 
     def _of(self, sequence: Sequence) -> int:
         return self._counts[sequence.call]

@@ -2,8 +2,9 @@
 
 import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, islice
 from statistics import fmean
 
 from draftwire.cache.pages import Move
@@ -154,34 +155,40 @@ class Scheduler:
         if first.paused:
             self._move(first, SequenceStatus.PARKED)
             return True
-        while not self._start(first):
-            shares, untied = Shares(self.running), self._untied()
-            if not (untied and shares.should_yield(victim := shares.victim(untied), first)):
-                return self._overtake(first)
-            self._preempt(victim)
-            self.preemptions += 1
-        return True
+        victims = Shares(self.running).yielding(self._untied(), first)
+        return self._start(first, victims) or self._overtake(first)
 
     def _overtake(self, first: Sequence) -> bool:
-        """While a long prompt waits for pages, a few shorter ones may use what there is."""
-        if first.preempted or first.overtaken >= MOST_OVERTAKEN:
+        """While a long sequence waits for pages, a few shorter prompts may use what there is."""
+        new = (e for e in self.waiting if not (e.preempted or e.paused or e.call is first.call))
+        shortest = min(new, key=lambda each: len(each.tokens), default=None)
+        if not shortest or first.overtaken >= MOST_OVERTAKEN:
             return False
-        new = (each for each in self.waiting if not (each.preempted or each.paused))
-        shortest = min(new, key=lambda each: len(each.tokens))
-        started = shortest is not first and self._start(shortest)
+        started = self._start(shortest, iter(()))
         first.overtaken += started
         return started
 
-    def _start(self, sequence: Sequence) -> bool:
-        """Cached pages come first, since those that others hold take no room."""
-        if len(self.running) >= self._max_batch:
+    def _start(self, sequence: Sequence, victims: Iterator[Sequence]) -> bool:
+        """Preempts as many of the victims as it needs, or none if all of them are not enough."""
+        chosen: list[Sequence] = []
+        if len(self.running) >= self._max_batch and not (chosen := [*islice(victims, 1)]):
             return False
-        sequence.reuse_prefix()
-        if started := _reserve(sequence):
-            self._move(sequence, SequenceStatus.RUNNING)
-        else:
-            sequence.table.release()
-        return started
+        sequence.reuse_prefix()  # first, since the pages that others hold take no room
+        shortfall = sequence.table.shortfall(len(sequence.tokens))
+        shortfall -= sum(each.table.own_pages for each in chosen)
+        while shortfall > 0:
+            if not (victim := next(victims, None)):
+                sequence.table.release()
+                return False
+            chosen.append(victim)
+            shortfall -= victim.table.own_pages
+        for each in chosen:
+            self._preempt(each)
+        self.preemptions += len(chosen)
+        if not (sequence.preempted or sequence.rules.sample_index):
+            sequence.table.count_hit()
+        self._move(sequence, SequenceStatus.RUNNING)
+        return _reserve(sequence)
 
     def _untied(self) -> list[Sequence]:
         return [each for each in self.running if not each.budget]

@@ -121,6 +121,8 @@ class Sequence:
                 raise RequestError("the tokens in resume go on past the end of their answer")
             if self._append(token)[1]:
                 self.status = SequenceStatus.ENDED  # before any scheduler has seen it
+        if self.prediction:
+            self.prediction.catch_up()  # here, and not on the model thread
         count = len(self.tokens) - self.usage.prompt_tokens
         self.usage = replace(self.usage, completion_tokens=count)
 

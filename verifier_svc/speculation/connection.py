@@ -1,5 +1,6 @@
 """The verifier's end of one drafter's stream: what that drafter knows, and what it owes."""
 
+import secrets
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -18,6 +19,7 @@ from draftwire.protocol.speculation import (
     Draft,
     DrafterEvent,
     Hello,
+    Match,
     Mode,
     Open,
     Prices,
@@ -27,7 +29,7 @@ from draftwire.protocol.speculation import (
 from draftwire.sampling.processors import Path
 from draftwire.sampling.tree import MAX_NODES
 from verifier_svc.engine.scheduler import Scheduler
-from verifier_svc.engine.sequence import Sequence, Verdict
+from verifier_svc.engine.sequence import Sequence, SequenceStatus, Verdict
 from verifier_svc.speculation.prefills import Prefills
 
 
@@ -70,7 +72,9 @@ class DraftState:
     stage: Stage = Stage.PREFILLING
     unsent: Verdict | None = None
     features_end: int = 0  # the position after the last one sent
-    budget: int = 0  # this and the next three are of the last verdict sent
+    has_match: bool = False  # reported since the last verdict sent
+    offered: int = 0  # this and the next four are of that verdict
+    budget: int = 0  # the nodes offered, if there were pages for them
     early_trees: int = 0
     asked_at: float = 0.0
     assumable: Path = ()  # what it committed, if an early tree may answer it
@@ -116,12 +120,13 @@ class DrafterConnection:
         places = self.hello.max_sequences
         return (len(self.states) + self.crowding) / places if places else 1
 
-    def can_take(self, sequence: Sequence, mode: Mode) -> bool:
+    def can_take(self, sequence: Sequence, mode: Mode, *, has_place: bool = False) -> bool:
         is_able = mode in self.hello.modes and sequence not in self.declined[mode]
         # The first tree follows the next step, so a limit of 1 would be spent by then.
-        return is_able and self._reach(sequence, mode) > 1 and self.fullness < 1
+        return is_able and self._reach(sequence, mode) > 1 and (has_place or self.fullness < 1)
 
     def open(self, sequence: Sequence, mode: Mode) -> Open:
+        """Where the target shares no work among requests, a random salt keeps the draft from it."""
         sequence_id, self.opened = self.opened, self.opened + 1
         unread = self.prefills[mode].unread(sequence)
         self.states[sequence_id] = DraftState(sequence, mode, sequence.usage.steps, unread)
@@ -130,7 +135,7 @@ class DrafterConnection:
             tuple(sequence.tokens),
             sequence.usage.prompt_tokens,
             sequence.rules,
-            sequence.request.cache_salt,
+            sequence.request.cache_salt if sequence.table.caching else secrets.token_hex(),
             sequence.traceparent,
             mode,
             sequence.prediction.predicted if sequence.prediction else (),
@@ -139,9 +144,9 @@ class DrafterConnection:
     def closes(self, is_unwanted: Callable[[DraftState], bool]) -> Iterator[Close]:
         for sequence_id, state in list(self.states.items()):
             sequence = state.sequence
-            has_left = sequence.ended or (sequence.paused and not sequence.budget)
-            is_over = has_left or self._reach(sequence, state.mode) < 1
-            if is_over or (not sequence.budget and is_unwanted(state)):
+            is_over = sequence.status is not SequenceStatus.RUNNING
+            is_over |= self._reach(sequence, state.mode) < 1
+            if is_over or (not sequence.budget and (sequence.paused or is_unwanted(state))):
                 del self.states[sequence_id]
                 if state.stage is not Stage.PREFILLING:
                     self.prefills[state.mode].note_read(state.keys)
@@ -188,6 +193,8 @@ class DrafterConnection:
                 self.prefills[state.mode].record(max(1, state.unread), seconds)
             case Decline():
                 self.declined[state.mode].add(self.states.pop(event.sequence_id).sequence)
+            case Match():
+                state.has_match = state.mode is Mode.LOOKUP
             case Draft() if self.on_trial:
                 self.on_trial = not state.tried_at
             case Draft(_, step, tree, assumed) if assumed and step == state.step + 1:
@@ -211,6 +218,7 @@ class DrafterConnection:
         if state.stage is Stage.READY:
             self.prefills[state.mode].note_read(state.keys)
         nodes, prices = self._offer(state, limits)
+        state.offered, state.has_match = nodes, False
         if not self.on_trial:
             nodes = self.scheduler.grant(state.sequence, nodes)
             self._await_tree(state, verdict, nodes, limits)

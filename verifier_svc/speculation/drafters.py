@@ -103,6 +103,7 @@ class DrafterPool:
             for connection, planners in self.connections.items()
             if connection.states and self._overlaps(connection)
             for planner in planners.values()
+            if not planner.is_backing_off(load)
         )
         return replace(load, groups=2) if alternate else load
 
@@ -166,7 +167,8 @@ class DrafterPool:
         if not self.connections or (sequence.budget and not state):  # or lost the one it asked
             return Undrafted.NO_DRAFTER
         if state:
-            reasons = {Stage.DRAFTED: Undrafted.NO_GUESS, Stage.NO_BUDGET: Undrafted.NO_ROOM}
+            refusal = Undrafted.NO_ROOM if state.offered else Undrafted.NO_GAIN
+            reasons = {Stage.DRAFTED: Undrafted.NO_GUESS, Stage.NO_BUDGET: refusal}
             return reasons.get(state.stage, Undrafted.CATCHING_UP)
         if sequence.useful_nodes <= 1:
             return Undrafted.ENDING
@@ -188,6 +190,8 @@ class DrafterPool:
         events += self._new_features(connection)
         if modes := {state.mode for state in connection.states.values() if state.unsent}:
             planners, nodes = self.connections[connection], connection.max_nodes
+            if any(each.has_match for each in connection.states.values()):
+                planners[Mode.LOOKUP].wake(load)
             priced = () if connection.hello.fixed_budget else modes
             events += connection.verdicts(
                 DraftLimits(

@@ -30,22 +30,28 @@ class Placement:
         return None
 
     def is_unwanted(self, connection: DrafterConnection, state: DraftState) -> bool:
-        """Whether an open sequence should be closed, to go on plainly or in another mode."""
-        sequence, mode = state.sequence, state.mode
-        if mode is Mode.LOOKUP and self._takers(sequence, Mode.MODEL):
-            return True
-        is_backing_off = self._planners[connection][mode].is_backing_off(self._load)
-        return is_backing_off and not _is_predicted(sequence, mode)
+        """Whether an open sequence should be closed, to go on plainly or in another mode.
 
-    def _takers(self, sequence: Sequence, mode: Mode) -> list[DrafterConnection]:
-        able = (each for each in self._planners if each.can_take(sequence, mode))
+        Lookup stays open while it backs off, to remember the answer and to look out for a match.
+        """
+        if state.mode is Mode.LOOKUP:
+            return bool(self._takers(state.sequence, Mode.MODEL, holder=connection))
+        return self._planners[connection][Mode.MODEL].is_backing_off(self._load)
+
+    def _takers(
+        self, sequence: Sequence, mode: Mode, holder: DrafterConnection | None = None
+    ) -> list[DrafterConnection]:
+        able = (e for e in self._planners if e.can_take(sequence, mode, has_place=e is holder))
         return [each for each in able if self._pays(each, sequence, mode)]
 
     def _pays(self, connection: DrafterConnection, sequence: Sequence, mode: Mode) -> bool:
         """On shared hardware, the gain must also make up for the draft's prefill."""
-        if connection.hello.fixed_budget or _is_predicted(sequence, mode):
+        planner = self._planners[connection][mode]
+        if connection.hello.fixed_budget or (mode is Mode.LOOKUP and sequence.prediction):
             return True
-        gain = self._gain(self._planners[connection][mode])
+        if mode is Mode.MODEL and planner.is_backing_off(self._load):
+            return False
+        gain = self._gain(planner)
         if not gain or self._overlaps(connection):
             return gain > 0
         to_come = min(sequence.useful_nodes, LONG_ANSWER)
@@ -55,8 +61,3 @@ class Placement:
         if planner not in self._gains:
             self._gains[planner] = planner.gain(self._load) * planner.promise(self._load)
         return self._gains[planner]
-
-
-def _is_predicted(sequence: Sequence, mode: Mode) -> bool:
-    """Lookup's record on other requests says nothing about a prediction."""
-    return mode is Mode.LOOKUP and sequence.prediction is not None

@@ -19,6 +19,7 @@ MOST_SAVED = 10  # allowances
 PROBE_SHARE = 0.5  # of an allowance, for a draft that has failed and not yet saved up since
 FIRST_BACKOFF, LONGEST_BACKOFF = 16, 1024  # steps
 BACKOFF_GROWTH = 8
+MATCH_TOKENS = 3  # that a sure match is expected to gain in a step
 FEWEST_STEPS, LEAST_PROMISE = 8, 0.05
 FORGETTING = 0.05  # for each step
 # The first trees of a lone sequence get a few nodes at this price, whatever the costs say.
@@ -62,11 +63,17 @@ class Planner:
     def is_backing_off(self, load: Load) -> bool:
         return self._account(load).backoff > 0
 
+    def wake(self, load: Load) -> None:
+        """Ends a back-off for a sure match, unless even that could not repay the wait for it."""
+        account = self._account(load)
+        if account.wait * self._plain_rate(load) < MATCH_TOKENS:
+            account.backoff = 0
+
     def gain(self, load: Load) -> float:
         """The seconds that a good draft could save for each token. Without any, none is asked."""
         if self._costs.steps < 2:
             return inf
-        if not load.drafted or self.is_backing_off(load):
+        if not load.drafted:
             return 0
         count, depths = load.sequences, np.arange(5)
         passes = self._costs.seconds(count + load.drafted * depths, count, load.context)
@@ -88,7 +95,7 @@ class Planner:
 
     def prices(self, load: Load, most_nodes: int) -> Prices:
         """A node is worth its row if it is likelier than the tokens that the row's time yields."""
-        if not self._costs.knows_plain_decoding:
+        if self.is_backing_off(load) or not self._costs.knows_plain_decoding:
             return Prices((), 0)
         account, groups = self._account(load), load.groups
         rate, peers = self._rate(load), max(0, load.drafted / groups - 1)

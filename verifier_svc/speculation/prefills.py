@@ -24,7 +24,7 @@ class Prefills:
         self._read: OrderedDict[bytes, None] = OrderedDict()  # least recently used first
 
     def unread(self, sequence: Sequence) -> int:
-        keys = sequence.table.keys
+        keys = sequence.table.keys if sequence.table.caching else []
         pages = bisect_left(keys, True, key=lambda each: each not in self._read)
         return len(sequence.tokens) - PAGE_SIZE * pages
 

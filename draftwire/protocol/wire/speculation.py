@@ -14,6 +14,7 @@ from draftwire.protocol.speculation import (
     FeatureNeeds,
     Features,
     Hello,
+    Match,
     Mode,
     Open,
     Prices,
@@ -178,6 +179,8 @@ def encode_drafter_events(events: Iterable[DrafterEvent]) -> pb.SpeculateRequest
                 message.ready.CopyFrom(pb.Ready(seconds=event.seconds))
             case Decline():
                 message.decline.SetInParent()
+            case Match():
+                message.match.SetInParent()
             case Draft(_, step, tree, assumed, seconds):
                 message.tree.CopyFrom(
                     pb.Tree(
@@ -203,6 +206,8 @@ def _decode_drafter_event(message: pb.DrafterEvent) -> DrafterEvent:
             return Ready(message.sequence_id, _seconds(message.ready.seconds))
         case "decline":
             return Decline(message.sequence_id)
+        case "match":
+            return Match(message.sequence_id)
         case "crowding":
             return Crowding(message.crowding)
         case "tree":
