@@ -47,6 +47,18 @@ def assert_heard_the_truth(drafter, name):
         )
 
 
+def run_and_miss_nothing(pair, *requests):
+    """After every step, each open sequence has the features of all positions before its root."""
+    answers = [pair.submit(each) for each in requests]
+    while pair.step():
+        for attached in pair.attached:
+            heard = attached.engine.drafter.heard
+            for each in attached.session.sequences.values():
+                if each.step:
+                    assert [*heard[each]] == [*range(len(each.tokens) - 1)]
+    return answers
+
+
 @pytest.fixture
 def script(zoo):
     return PROMPT + stock_greedy(zoo.target, PROMPT, 30)
@@ -61,11 +73,10 @@ def test_each_drafter_gets_its_own_layers_of_every_committed_position(zoo, scrip
     listeners = listener(script, (3, 0, 1)), listener(script, (2, 1))
     for each in listeners:
         pair.attach(each, max_nodes=6)
-    results = pair.run(*[greedy(PROMPT, 12)] * 2)
+    results = run_and_miss_nothing(pair, *[greedy(PROMPT, 12)] * 2)
     assert results[1].usage.cached_tokens == 32
     for each, result in zip(listeners, results, strict=True):
-        [(sequence, rows)] = each.heard.items()
-        assert [*rows] == [*range(len(sequence.tokens) - 1)]
+        assert len(each.heard) == 1
         assert result.usage.accepted_tokens > 4
         assert_heard_the_truth(each, zoo.target)
 
@@ -92,8 +103,7 @@ def test_features_follow_on_after_a_preemption(zoo, script):
     pair, drafter = Lockstep(zoo.target), listener(script, (1,))
     pair.target.pool = PagePool(7, caching=False)
     pair.attach(drafter, max_nodes=4)
-    assert pair.run(*[greedy(PROMPT, 30)] * 2)[1].sequence.preempted
-    assert all([*rows] == [*range(len(each.tokens) - 1)] for each, rows in drafter.heard.items())
+    assert run_and_miss_nothing(pair, *[greedy(PROMPT, 30)] * 2)[1].sequence.preempted
     assert_heard_the_truth(drafter, zoo.target)
 
 
