@@ -75,7 +75,7 @@ def drafted_rows(target, draft):
         results = pair.run(*(Request(each, max_tokens=10, sampling=FAVOURING) for each in prompts))
     usage = sum((each.usage for each in results), Usage())
     assert 3 < usage.accepted_tokens < usage.draft_tokens
-    assert results[-1].usage.cached_tokens == 16
+    assert results[1].usage.cached_tokens == 16  # the shorter prompt is read first
     assert {len(path) for _, path in asked} == {0, 1, 2}
     return asked, torch.cat(rows)
 
