@@ -43,18 +43,10 @@ class Span:
     @property
     def slots(self) -> range:
         """Those of all its rows, which always lie side by side."""
-        return range(self.slot(0), self.slot(0) + len(self.tokens))
+        has_only_nodes = len(self.branches) == len(self.tokens)
+        first = self.branches[0][0] if has_only_nodes else self.start
+        return range(first, first + len(self.tokens))
 
     @property
     def rows_with_logits(self) -> range:
         return range(len(self.tokens) - self.logit_rows, len(self.tokens))
-
-    def branch(self, row: int) -> tuple[int, ...]:
-        """The row's entry in `branches`, or nothing for a committed token."""
-        node = row - (len(self.tokens) - len(self.branches))
-        return self.branches[node] if node >= 0 else ()
-
-    def slot(self, row: int) -> int:
-        """Where in the sequence's pages the row's KV goes."""
-        branch = self.branch(row)
-        return branch[0] if branch else self.start + row

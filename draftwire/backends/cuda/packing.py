@@ -5,9 +5,11 @@ its context: one program's work for each KV head. Long contexts are split into s
 so that even a single request fills the GPU. Rows and partitions are padded with zeros.
 """
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +20,8 @@ from draftwire.cache.span import PAGE_SIZE, Span
 from draftwire.sampling.tree import MAX_NODES
 
 SPLIT_STEP = 64  # slots; a partition's length is a multiple of it
+
+Integers = NDArray[np.int64]
 
 
 class Rows(NamedTuple):
@@ -48,17 +52,6 @@ class PaddedBatch(NamedTuple):
     tile_rows: int
 
 
-class Tile(NamedTuple):
-    span: Span
-    rows: range  # of the span
-
-    @property
-    def end(self) -> int:
-        """The slot after the last that it may see. In a block, a node sees later ones too."""
-        last = self.rows[-1]
-        return self.span.slots.stop if self.span.branch(last) else self.span.slot(last) + 1
-
-
 class Packed(NamedTuple):
     bucket: int
     words: NDArray[np.int32]  # for the start of the buffer
@@ -85,7 +78,9 @@ class Packer:
 
     @property
     def buffer_words(self) -> int:
-        return sum(self._table_words(self.max_rows)) + self.pages + self.max_rows * (1 + MAX_NODES)
+        """Sequences share pages, so each one's table may be as long as the whole pool."""
+        heap = self.max_batch * self.pages + self.max_rows * (1 + MAX_NODES)
+        return sum(self._table_words(self.max_rows)) + heap
 
     def view(self, buffer: Tensor, bucket: int) -> PaddedBatch:
         tables = self._table_words(bucket)
@@ -100,57 +95,63 @@ class Packer:
         )
 
     def passes(self, spans: Sequence[Span]) -> Iterator[Packed]:
-        """One pass, or several if the spans exceed the largest bucket.
+        """One pass, or several if the spans exceed the largest bucket."""
+        taken: list[Span] = []
+        rows = 0
+        for span in chain.from_iterable(_pieces(each, self.max_rows) for each in spans):
+            if len(taken) == self.max_batch or rows + len(span.tokens) > self.max_rows:
+                yield self._pack(taken)
+                taken, rows = [], 0
+            taken.append(span)
+            rows += len(span.tokens)
+        yield self._pack(taken)
 
-        That is safe at any row, since a row depends only on those before it.
-        """
-        tiles: list[Tile] = []
-        rows, step = 0, min(self.tile_rows, self.max_rows)
-        for span in spans:
-            for first in range(0, len(span.tokens), step):
-                tile = Tile(span, range(first, min(first + step, len(span.tokens))))
-                if not self._holds(self.max_rows, rows + len(tile.rows), len(tiles) + 1):
-                    yield self._pack(tiles)
-                    tiles, rows = [], 0
-                tiles.append(tile)
-                rows += len(tile.rows)
-        yield self._pack(tiles)
+    def _pack(self, spans: list[Span]) -> Packed:
+        sizes = [
+            (len(e.tokens), len(e.branches), e.start, e.logit_rows, len(e.pages)) for e in spans
+        ]
+        counts, nodes, starts, wanted, page_counts = np.array(sizes).T
+        committed, branches = starts + counts - nodes, [b for e in spans for b in e.branches]
+        owner, index = _spread(counts)  # each row's span, and its place there
+        from_end = counts[owner] - index
+        is_node, [logit_rows] = from_end <= nodes[owner], (from_end <= wanted[owner]).nonzero()
+        depths = np.zeros_like(index)
+        depths[is_node] = np.fromiter(map(len, branches), np.int64)
 
-    def _pack(self, tiles: list[Tile]) -> Packed:
-        order = [(tile.span, index) for tile in tiles for index in tile.rows]
-        heap = [row for row, (span, index) in enumerate(order) if index in span.rows_with_logits]
-        logit_rows, ends = len(heap), [tile.end for tile in tiles]
-        length = SPLIT_STEP * -(-sum(ends) // (self.spare_partitions * SPLIT_STEP))
-        rows: list[tuple[int, ...]] = []
-        partitions: list[tuple[int, ...]] = []
-        last_span = None
-        for (span, indices), end in zip(tiles, ends, strict=True):
-            if span is not last_span:
-                last_span, page_start = span, len(heap)
-                heap += span.pages
-            starts, partial = range(0, end, length), len(partitions) * self.tile_rows - indices[0]
-            shared, committed = (len(rows), len(indices), page_start), span.committed
-            partitions += [
-                (*shared, start, min(end, start + length), committed) for start in starts
-            ]
-            for index in indices:
-                slot, position, branch = span.slot(index), span.positions[index], span.branch(index)
-                address = span.pages[slot // PAGE_SIZE] * PAGE_SIZE + slot % PAGE_SIZE
-                where = (position, address, len(heap), len(branch), partial + index, len(starts))
-                rows.append((span.tokens[index], *where))
-                heap += branch
+        heap = np.concatenate([logit_rows, _joined([e.pages for e in spans] + branches)])
+        page_starts = (len(logit_rows) + _offsets(page_counts))[owner]
+        branch_starts = len(logit_rows) + page_counts.sum() + _offsets(depths)
+        slots = starts[owner] + index
+        slots[is_node] = heap[branch_starts[is_node]]
+        positions = np.where(is_node, committed[owner] + depths - 1, slots)
+        addresses = heap[page_starts + slots // PAGE_SIZE] * PAGE_SIZE + slots % PAGE_SIZE
 
-        bucket = next(each for each in self.buckets if self._holds(each, len(rows), len(tiles)))
-        tables = _columns(rows, bucket), _columns(partitions, self._most_partitions(bucket))
+        place = index % self.tile_rows
+        [first_rows] = (place == 0).nonzero()
+        row_counts = np.minimum(self.tile_rows, from_end[first_rows])
+        last = first_rows + row_counts - 1
+        # In a block, a node sees the later ones too.
+        ends = slots[last] + np.where(is_node[last], from_end[last], 1)
+        length = SPLIT_STEP * -(-ends.sum() // (self.spare_partitions * SPLIT_STEP))
+        splits = -(-ends // length)
+        partials = _offsets(splits).repeat(row_counts) * self.tile_rows + place
+        tile, split = _spread(splits)
+        first = first_rows[tile]
+
+        bucket = self.buckets[bisect_left(self.buckets, len(index))]
+        where = positions, addresses, branch_starts, depths, partials, splits.repeat(row_counts)
+        ranges = split * length, np.minimum(ends[tile], (split + 1) * length)
+        partitions = first, row_counts[tile], page_starts[first], *ranges, committed[owner[first]]
+        tables = (
+            _padded((_joined(each.tokens for each in spans), *where), bucket),
+            _padded(partitions, self._most_partitions(bucket)),
+        )
         return Packed(
-            bucket, np.concatenate([*tables, np.array(heap, np.int32)]), len(rows), logit_rows
+            bucket, np.concatenate([*tables, heap], dtype=np.int32), len(index), len(logit_rows)
         )
 
     def _most_partitions(self, bucket: int) -> int:
         return min(bucket, self.max_batch + bucket // self.tile_rows) + self.spare_partitions
-
-    def _holds(self, bucket: int, rows: int, tiles: int) -> bool:
-        return rows <= bucket and tiles + self.spare_partitions <= self._most_partitions(bucket)
 
     def _table_words(self, bucket: int) -> tuple[int, int]:
         partitions = self._most_partitions(bucket)
@@ -162,7 +163,39 @@ def _aligned(words: int) -> int:
     return -(-words // 4) * 4
 
 
-def _columns(records: list[tuple[int, ...]], length: int) -> NDArray[np.int32]:
-    table = np.zeros((len(records[0]), _aligned(length)), np.int32)
-    table.T[: len(records)] = records
+def _pieces(span: Span, most: int) -> Iterator[Span]:
+    """A cut is safe at any row, since a row depends only on those before it."""
+    if (rows := len(span.tokens)) <= most:
+        yield span
+        return
+    first_node = rows - len(span.branches)
+    for first in range(0, rows, most):
+        stop = min(rows, first + most)
+        yield Span(
+            span.pages,
+            span.tokens[first:stop],
+            span.start + min(first, first_node),
+            span.branches[max(0, first - first_node) : max(0, stop - first_node)],
+            max(0, stop - max(first, span.rows_with_logits.start)),
+        )
+
+
+def _joined(parts: Iterable[Iterable[int]]) -> Integers:
+    return np.fromiter(chain.from_iterable(parts), np.int64)
+
+
+def _offsets(counts: Integers) -> Integers:
+    """Where each of runs with these lengths starts."""
+    return counts.cumsum() - counts
+
+
+def _spread(counts: Integers) -> tuple[Integers, Integers]:
+    """For each item of runs with these lengths, its run and its place in that."""
+    run = np.arange(len(counts)).repeat(counts)
+    return run, np.arange(len(run)) - _offsets(counts)[run]
+
+
+def _padded(columns: Sequence[Integers], length: int) -> NDArray[np.int32]:
+    table = np.zeros((len(columns), _aligned(length)), np.int32)
+    table[:, : len(columns[0])] = columns
     return table.reshape(-1)

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from draftwire.backends.cuda.packing import Packer
 from draftwire.cache.pages import PagePool, PageTable
+from draftwire.cache.span import PAGE_SIZE, Span
 from draftwire.sampling.tree import MAX_NODES
 
 SIZES = st.tuples(st.integers(0, 900), st.integers(1, 70), st.integers(0, MAX_NODES))
@@ -44,3 +45,11 @@ def test_any_batch_fits_the_buffer_and_no_row_is_lost(sizes, max_rows, tile_rows
     assert tokens == [token for span in spans for token in span.tokens]
     assert positions == [span.start + row for span in spans for row in range(len(span.tokens))]
     assert wanted == [token for span in spans for token in span.tokens[-span.logit_rows :]]
+
+
+def test_a_full_batch_on_one_prefix_that_fills_the_pool_fits_the_buffer():
+    pages = tuple(range(13_200))  # 210,000 tokens
+    spans = [Span(pages, (1,), len(pages) * PAGE_SIZE - 1, (), 1)] * 64
+    packer = Packer(3136, 64, len(pages), 16, 33)
+    [packed] = packer.passes(spans)
+    assert len(packed.words) <= packer.buffer_words
