@@ -1,10 +1,17 @@
 """Opens the backend that --device asks for."""
 
-import torch
+import logging
+from pathlib import Path
 
 from draftwire.backends.base import Backend
 from draftwire.backends.cuda import gpu
+from draftwire.errors import StartupError
 from draftwire.settings import ModelSettings
+
+log = logging.getLogger(__name__)
+
+# One of these exists wherever NVIDIA's driver is in reach. The second is WSL's.
+DRIVER_FILES = Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so.1")
 
 
 def open_backend(settings: ModelSettings, skip: int = 0) -> Backend:
@@ -12,15 +19,23 @@ def open_backend(settings: ModelSettings, skip: int = 0) -> Backend:
 
     `skip` passes over the GPUs of a machine's earlier ranks.
     """
-    name = settings.device
-    if name == "auto":
-        usable = torch.cuda.is_available() and torch.cuda.get_device_capability() >= gpu.OLDEST
-        name = "cuda" if usable else "cpu"
-    if name == "cpu":
-        from draftwire.backends.cpu.backend import CpuBackend
+    if found := _find_gpu(settings.device, skip):
+        from draftwire.backends.cuda.backend import CudaBackend
 
-        return CpuBackend(int8=settings.int8)
-    found = gpu.Gpu(f"cuda:{int(name.partition(':')[2] or 0) + skip}" if skip else name)
-    from draftwire.backends.cuda.backend import CudaBackend
+        return CudaBackend(found)
+    from draftwire.backends.cpu.backend import CpuBackend
 
-    return CudaBackend(found)
+    return CpuBackend(int8=settings.int8)
+
+
+def _find_gpu(device: str, skip: int) -> gpu.Gpu | None:
+    if device == "cpu":
+        return None
+    if device == "auto":
+        try:
+            gpu.require_usable(device := "cuda")
+        except StartupError as error:
+            if any(each.exists() for each in DRIVER_FILES):
+                log.warning("--device auto takes the CPU, because %s", error)
+            return None
+    return gpu.Gpu(f"cuda:{gpu.index_of(device) + skip}" if skip else device)

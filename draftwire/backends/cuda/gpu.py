@@ -8,25 +8,34 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from draftwire.errors import StartupError
+from draftwire.errors import StartupError, first_line
 
 OLDEST = (8, 0)  # compute capability
+
+
+def index_of(name: str) -> int:
+    return int(name.partition(":")[2] or 0)
+
+
+def require_usable(name: str) -> None:
+    if not torch.version.cuda:
+        raise StartupError(f"--device {name} needs a CUDA build of torch, and this is not one")
+    if index_of(name) >= (count := torch.cuda.device_count()):
+        raise StartupError(f"--device {name} does not exist: torch finds {count} GPUs")
+    try:
+        major, minor = torch.cuda.get_device_capability(index_of(name))
+    except RuntimeError as error:  # torch counts GPUs even if their driver is too old for it
+        raise StartupError(f"--device {name} cannot be used: {first_line(error)}") from error
+    if (major, minor) < OLDEST:
+        raise StartupError(f"--device {name} is sm_{major}{minor}, and sm_80 or later is needed")
 
 
 class Gpu:
     """Becomes the current device of the thread that makes it, which must be the one to use it."""
 
     def __init__(self, name: str) -> None:
-        index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
-        if not torch.version.cuda:
-            raise StartupError(f"--device {name} needs a CUDA build of torch, and this is not one")
-        if index >= count:
-            raise StartupError(f"--device {name} does not exist: torch finds {count} GPUs")
-        found = torch.cuda.get_device_properties(index)
-        if (found.major, found.minor) < OLDEST:
-            raise StartupError(
-                f"--device {name} is sm_{found.major}{found.minor}, and sm_80 or later is needed"
-            )
+        require_usable(name)
+        found = torch.cuda.get_device_properties(index := index_of(name))
         self.name: str = found.name
         self.uuid = str(found.uuid)
         self.processors: int = found.multi_processor_count

@@ -2,11 +2,11 @@
 
 from functools import cache
 from itertools import permutations
-from types import SimpleNamespace
 
 import pytest
 import torch
 
+from draftwire.backends import selection
 from draftwire.backends.base import Capacity
 from draftwire.backends.cuda import gpu as hardware
 from draftwire.backends.cuda.backend import CudaBackend
@@ -20,39 +20,45 @@ from tests.support.host_gpu import HostGpu
 from tests.support.llamas import LLAMA_1B, LLAMA_8B, llama_config
 
 Gpu = HostGpu.__base__  # the real one, even after the stand-in is installed
+UNUSABLE = {
+    "needs a CUDA build of torch": {"build": None},
+    "finds 0 GPUs": {"count": 0},
+    "is sm_75": {"capability": (7, 5)},
+    "driver on your system is too old": {"capability": None},
+}
 
 
 def pretend(monkeypatch, *, build="13.0", count=1, capability=(9, 0)):
-    found = SimpleNamespace(major=capability[0], minor=capability[1])
+    def capability_of(_):
+        if not capability:
+            raise RuntimeError("The NVIDIA driver on your system is too old (found version 12040).")
+        return capability
+
     monkeypatch.setattr(torch.version, "cuda", build)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: found)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", capability_of)
 
 
-@pytest.mark.parametrize(
-    ("machine", "on_gpu"), [({}, True), ({"count": 0}, False), ({"capability": (7, 5)}, False)]
-)
-def test_auto_takes_a_gpu_that_is_new_enough(monkeypatch, machine, on_gpu):
-    pretend(monkeypatch, **machine)
+def test_auto_takes_a_gpu_that_is_new_enough(monkeypatch):
+    pretend(monkeypatch)
     monkeypatch.setattr(hardware, "Gpu", HostGpu)
-    assert isinstance(open_backend(ModelSettings("", device="auto")), CudaBackend) == on_gpu
+    assert isinstance(open_backend(ModelSettings("", device="auto")), CudaBackend)
 
 
-@pytest.mark.parametrize(
-    ("name", "machine", "cause"),
-    [
-        ("cuda", {"build": None}, "needs a CUDA build of torch"),
-        ("cuda", {"count": 0}, "finds 0 GPUs"),
-        ("cuda:1", {}, "cuda:1 does not exist"),
-        ("cuda", {"capability": (7, 5)}, "is sm_75"),
-    ],
-)
-def test_a_gpu_that_cannot_be_used_is_refused_with_the_cause(monkeypatch, name, machine, cause):
-    pretend(monkeypatch, **machine)
+@pytest.mark.parametrize("has_driver", [True, False])
+@pytest.mark.parametrize("cause", UNUSABLE)
+def test_auto_says_why_it_passes_over_a_gpu(monkeypatch, caplog, tmp_path, cause, has_driver):
+    pretend(monkeypatch, **UNUSABLE[cause])
+    monkeypatch.setattr(selection, "DRIVER_FILES", [tmp_path if has_driver else tmp_path / "none"])
+    assert not isinstance(open_backend(ModelSettings("", device="auto")), CudaBackend)
+    assert (cause in caplog.text) == has_driver
+
+
+@pytest.mark.parametrize("cause", [*UNUSABLE, "cuda:1 does not exist"])
+def test_a_gpu_that_cannot_be_used_is_refused_with_the_cause(monkeypatch, cause):
+    pretend(monkeypatch, **UNUSABLE.get(cause, {}))
     with pytest.raises(StartupError, match=cause):
-        Gpu(name)
+        Gpu("cuda:0" if cause in UNUSABLE else "cuda:1")
 
 
 @cache
