@@ -72,10 +72,15 @@ def drafted_rows(target, draft):
     prompts = [(9,), tuple(range(40, 60)), (*range(40, 58), 7)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(neural, "candidates_from", record)
-        results = pair.run(*(Request(each, max_tokens=10, sampling=FAVOURING) for each in prompts))
+        results = []
+        for each in prompts:  # the last joins once the page that it shares has been read
+            results.append(pair.submit(Request(each, max_tokens=10, sampling=FAVOURING)))
+            while results[-1].sequence.pending > 1:
+                pair.step()
+        pair.run()
     usage = sum((each.usage for each in results), Usage())
     assert 3 < usage.accepted_tokens < usage.draft_tokens
-    assert results[1].usage.cached_tokens == 16  # the shorter prompt is read first
+    assert results[-1].usage.cached_tokens == 16
     assert {len(path) for _, path in asked} == {0, 1, 2}
     return asked, torch.cat(rows)
 
