@@ -14,7 +14,7 @@ from drafter_svc.methods.heads.target import Target
 from drafter_svc.methods.neural import rows_by_depth
 from drafter_svc.settings import DrafterSettings
 from drafter_svc.tree.sequence import Parent, Sequence
-from draftwire.backends.base import Batch, Hidden
+from draftwire.backends.base import Batch, Forward, Hidden
 from draftwire.cache.kv import Visibility
 from draftwire.weights.loader import Weights
 
@@ -69,6 +69,12 @@ class DflashDrafter(HeadDrafter):
             batch.attend(no_queries, keys, values)
         return Hidden(context)
 
+    def tree_passes(self, width: int) -> dict[Forward, int]:
+        return {self._fill_block: 0}
+
+    def project(self, states: Tensor) -> Tensor:
+        return self.network.logits(self._head.norm(states))
+
     def tentative_slots(self, sequence: Sequence) -> int:
         return self._block
 
@@ -80,7 +86,7 @@ class DflashDrafter(HeadDrafter):
             spans.append(self.table(sequence).extend((), enumerate(block, -1), logit_rows=size))
         hidden = self.run(self._fill_block, spans).view(len(spans), size, -1)
         used = hidden[:, self._unused : self._unused + self.limits.max_depth]
-        blocks = self.network.logits(self._head.norm(used.flatten(0, 1)))
+        blocks = self.project(used.flatten(0, 1))
         self._blocks = dict(zip(states, blocks.view(*used.shape[:2], -1), strict=True))
 
     def logits(self, parents: list[Parent]) -> Tensor:

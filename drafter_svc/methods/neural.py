@@ -76,10 +76,10 @@ def candidates_from(sampler: Sampler, logits: Tensor, parents: list[Parent]) -> 
         apply_processors(logits, processors), [_draw(*each) for each in parents]
     )
     top = probs.topk(min(PROPOSAL_TOKENS, target.max_proposal_tokens, probs.shape[1]))
+    # In one copy, so that a level waits for a GPU once. fp32 holds any token's number exactly.
+    tokens, weights = torch.stack([top.indices.float(), top.values]).cpu().numpy()
     candidates = []
-    for row, own in enumerate(
-        zip(top.indices.cpu().numpy(), top.values.cpu().numpy(), strict=True)
-    ):
+    for row, own in enumerate(zip(tokens.astype(np.int64), weights, strict=True)):
         sequence, path = parents[row]
         allowed = processors[row].allowed if row in processors else None
         if hint := _hint(sequence, path, allowed, *own):

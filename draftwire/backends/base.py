@@ -106,8 +106,12 @@ class Capacity:
 class Executor(ABC):
     """One model's paged cache, and the passes over it."""
 
-    def prepare(self, forward: Forward) -> None:  # noqa: B027 - only a GPU has something to do
-        """Makes later runs of `forward` fast. Call it again if what that does has changed."""
+    def prepare(self, forward: Forward, input_width: int = 0) -> None:  # noqa: B027 - for a GPU
+        """Must precede runs of `forward`. Call it again if what that does has changed."""
+
+    def warm_up(self, forward: Forward, span: Span, inputs: Tensor | None) -> Hidden:
+        """The first run. It raises StartupError if what `prepare` made gives wrong results."""
+        return self.run(forward, [span], inputs)
 
     @abstractmethod
     def run(self, forward: Forward, spans: Sequence[Span], inputs: Tensor | None = None) -> Hidden:
@@ -160,6 +164,15 @@ class Backend(ABC):
     def executor(
         self, layers: Sequence[Attention], dtype: torch.dtype, pages: int, capacity: Capacity
     ) -> Executor: ...
+
+    def check_kernels(  # noqa: B027 - the tests run the very kernels that a CPU gets
+        self, layers: Sequence[Attention], dtype: torch.dtype
+    ) -> None:
+        """Once a model has loaded. Raises StartupError, naming a kernel that is wrong here."""
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """From the host to its device, without waiting."""
+        return tensor
 
     def working_bytes(self, capacity: Capacity, dtype: torch.dtype) -> int:
         """An estimate of what to set aside, beyond the weights and the KV, for the largest pass."""

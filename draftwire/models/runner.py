@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from draftwire.backends.base import Backend, Capacity
+from draftwire.backends.base import Backend, Capacity, Forward
 from draftwire.backends.selection import open_backend
 from draftwire.cache.pages import Move, PagePool, PageTable
 from draftwire.cache.span import PAGE_SIZE, Span
@@ -62,11 +62,23 @@ class Runner:
         self._plan(held := backend.format(settings.dtype, model.stored_dtype(weights)))
         model.load(Loader(weights, backend, settings.dtype, held, group))
         weights.require_all_read()
+        self.dtype, dtype = held.dtype, backend.compute_dtype(held)
+        backend.check_kernels(model.attention, dtype)
         # Measured again, since the other service may have loaded onto this device meanwhile.
         pages, self.max_context = self._plan(held, is_loaded=True)
-        self.dtype, dtype = held.dtype, backend.compute_dtype(held)
         self.executor = backend.executor(model.attention, dtype, pages, self._capacity)
         self.pool = PagePool(pages, caching=settings.prefix_cache)
+
+    def prepare(self, forward: Forward, input_width: int = 0) -> Tensor:
+        """Readies a kind of pass, before any sequence has pages. Gives the states of a trial."""
+        self.executor.prepare(forward, input_width)
+        table, inputs = PageTable(self.pool), torch.linspace(-1, 1, 2 * input_width)
+        table.reserve(2)
+        with torch.inference_mode():
+            given = self.backend.upload(inputs.view(2, -1)) if input_width else None
+            hidden = self.executor.warm_up(forward, table.extend([0, 1], logit_rows=1), given)
+        table.release()
+        return hidden.states
 
     def _plan(self, held: Format, *, is_loaded: bool = False) -> tuple[int, int]:
         """The KV pages and the context that fit."""
@@ -125,8 +137,7 @@ class ModelRunner(Runner):
                 claimed=checkpoint.config.dtype or checkpoint.config.get_text_config().dtype,
                 group=group,
             )
-            self.executor.prepare(model.forward)
-            self._warm_up()
+            self._warm_up(self.prepare(model.forward))
         if group and group.rank.index:
             self._follow(Mirror(group))
         self._mirror = group and Mirror(group)
@@ -174,12 +185,9 @@ class ModelRunner(Runner):
                 self.set_aux_layers(argument)
         raise AssertionError("the calls never end")
 
-    def _warm_up(self) -> None:
-        table = PageTable(self.pool)
-        table.reserve(1)
-        logits = self.forward([table.extend([0], logit_rows=1)])
-        self.backend.sampler.verify(logits, [Tree()], [Draw(Sampling(), 1)])
-        table.release()
+    @torch.inference_mode()
+    def _warm_up(self, states: Tensor) -> None:
+        self.backend.sampler.verify(self.model.logits(states), [Tree()], [Draw(Sampling(), 1)])
 
     def _announce(self) -> None:
         name, layers = self._settings.name, self.model.layers

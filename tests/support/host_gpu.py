@@ -13,9 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -51,8 +49,8 @@ class HostGpu(gpu.Gpu):
     def event(self) -> Any:
         return HostEvent()
 
-    def upload(self, words: NDArray[np.int32], into: Tensor) -> Tensor:
-        return into.copy_(torch.from_numpy(words))
+    def upload(self, values: Tensor, into: Tensor) -> Tensor:
+        return into.copy_(values)
 
     def capture(self, work: Callable[[], object]) -> Callable[[], object]:
         def replay() -> None:

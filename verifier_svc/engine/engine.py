@@ -100,7 +100,6 @@ class Engine:
             idle_since=self.last_step.end,
             start=time.perf_counter(),
         )
-        self.target.set_aux_layers(self.features.layers)
         return self.last_step
 
     def _verify(self, batch: Batch, logits: Tensor) -> list[Outcome]:

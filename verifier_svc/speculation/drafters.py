@@ -66,6 +66,7 @@ class DrafterPool:
         }
         needs = [each.hello.features for each in self.connections if each.hello.features]
         self._features.keep(layer for each in needs for layer in each.layers)
+        self._target.set_aux_layers(self._features.layers)
         log.info(
             "drafter %s attached, with overlap %s",
             connection.name,

@@ -47,16 +47,31 @@ class HeadDrafter(NeuralDrafter):
     ) -> None:
         backend = open_backend(settings.model)
         super().__init__(backend, target.checkpoint, settings.limits)
+        passes = {self.extend: len(features.layers) * target.width} | self.tree_passes(
+            network.width
+        )
+        network.buffered_values = sum(each + network.width for each in passes.values())
         self._runner = runner = Runner(
             network, lambda: weights, settings.model, backend, draft=True
         )
         self.network, self.features, self._tracks = network, features, dict[Sequence, Track]()
         self.pool, self.max_context = runner.pool, runner.max_context
         self.prefill_chunk, self.cache_tokens = runner.prefill_chunk, runner.pool.cache_tokens
+        *_, states = [runner.prepare(*each) for each in passes.items()]
+        with torch.inference_mode():
+            self.project(states)
 
     @abstractmethod
     def extend(self, batch: Batch) -> Hidden:
         """Makes the KV of committed rows, whose inputs are their features."""
+
+    @abstractmethod
+    def tree_passes(self, width: int) -> dict[Forward, int]:
+        """Its other kinds of pass, each with the width of its inputs."""
+
+    @abstractmethod
+    def project(self, states: Tensor) -> Tensor:
+        """Gives the logits of states from those passes."""
 
     @abstractmethod
     def tentative_slots(self, sequence: Sequence) -> int: ...
@@ -154,7 +169,7 @@ class HeadDrafter(NeuralDrafter):
             data += track.backlog[:size]
             del track.backlog[:size]
         features = torch.frombuffer(data, dtype=torch.bfloat16).view(sum(counts.values()), -1)
-        states = self.run(self.extend, spans, features.to(self._runner.backend.device).float())
+        states = self.run(self.extend, spans, self._runner.backend.upload(features).float())
         return dict(zip(counts, states, strict=True))
 
 
@@ -165,9 +180,8 @@ class RecurrentDrafter(HeadDrafter):
     def advance(self, batch: Batch) -> Hidden:
         """From each row's input, which is its parent's state, to its own state."""
 
-    @abstractmethod
-    def project(self, states: Tensor) -> Tensor:
-        """Gives their logits."""
+    def tree_passes(self, width: int) -> dict[Forward, int]:
+        return {self.advance: width}
 
     def tentative_slots(self, sequence: Sequence) -> int:
         return self.limits.most_expanded(sequence.most_nodes)

@@ -47,6 +47,8 @@ class HeadNetwork(Model):
     It gets an embedding and an LM head, which are the target's where the checkpoint has none.
     """
 
+    buffered_values = 0  # for each row, the fp32 inputs and states that a GPU's graphs keep
+
     def __init__(
         self,
         root: Any,
@@ -81,6 +83,9 @@ class HeadNetwork(Model):
             target.lend(
                 target.model.lm_head, root.lm_head, weights, None if ids is None else ids.tolist()
             )
+
+    def row_elements(self) -> int:
+        return super().row_elements() + 2 * self.buffered_values
 
     def load(self, loader: Loader) -> None:
         super().load(loader)

@@ -26,6 +26,7 @@ from draftwire.backends.cuda.gpu import Gpu
 from draftwire.backends.cuda.layers import activate, add_and_norm, rotate_and_store
 from draftwire.backends.cuda.ops import MOST_BLOCKS, SCRATCH_WORDS
 from draftwire.backends.cuda.sampling import CudaSampler
+from draftwire.backends.cuda.self_check import check_kernels
 from draftwire.cache.kv import Attention
 from draftwire.settings import Dtype
 from draftwire.weights.formats import Encoded, Format
@@ -78,6 +79,7 @@ class CudaBackend(Backend):
         self.device, self.hardware = gpu.device, (gpu.uuid,)
         # A draft may load first, and must leave room for a target on the same GPU.
         self.draft_kv_bytes = gpu.total_memory // 16
+        self._has_experts = False
 
     def format(self, asked: Dtype, stored: torch.dtype | None) -> Format:
         return Format((stored or torch.float32) if asked == Dtype.AUTO else getattr(torch, asked))
@@ -90,6 +92,7 @@ class CudaBackend(Backend):
         return Linear(values, None if bias is None else self._place(bias.to(values.dtype)))
 
     def experts(self, up: Tensor, down: Tensor, held: Format) -> Experts:
+        self._has_experts = True
         return Experts(*(self._place(held.encode(each).values) for each in (up, down)))
 
     def norm(self, weights: NormWeights, dtype: torch.dtype) -> Kernel:
@@ -109,6 +112,12 @@ class CudaBackend(Backend):
         # service on this GPU can count it as free.
         torch.empty(_sampling_bytes(capacity, dtype), dtype=torch.uint8, device=self.device)
         return executor
+
+    def check_kernels(self, layers: Sequence[Attention], dtype: torch.dtype) -> None:
+        check_kernels(self.gpu, layers, dtype, has_experts=self._has_experts)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return self.gpu.upload(tensor, torch.empty_like(tensor, device=self.device))
 
     def working_bytes(self, capacity: Capacity, dtype: torch.dtype) -> int:
         activations = most_rows(capacity) * capacity.row_elements * dtype.itemsize

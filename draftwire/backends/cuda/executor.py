@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -9,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from draftwire.backends.base import Batch, Capacity, Executor, Forward, Hidden
 from draftwire.backends.cuda.attention import attend, tile_rows
@@ -17,6 +17,7 @@ from draftwire.backends.cuda.gpu import Gpu
 from draftwire.backends.cuda.layers import rotate_and_store
 from draftwire.backends.cuda.packing import Packed, Packer, PaddedBatch
 from draftwire.backends.cuda.sampling import upload
+from draftwire.backends.cuda.self_check import SelfCheck
 from draftwire.cache.kv import Attention
 from draftwire.cache.pages import Move
 from draftwire.cache.span import PAGE_SIZE, Span
@@ -43,6 +44,15 @@ class CudaBatch(Batch):
         return attend(qkv, self.padded, cache, attention).view(query.shape)
 
 
+@dataclass
+class _Graphs:
+    """Of one kind of pass."""
+
+    inputs: Tensor  # what they read beside the packed buffer, in fp32
+    outputs: list[Tensor] = field(default_factory=list)  # where they leave their results
+    replays: dict[int, Callable[[], object]] = field(default_factory=dict)  # by bucket
+
+
 class CudaExecutor(Executor):
     def __init__(
         self,
@@ -52,7 +62,7 @@ class CudaExecutor(Executor):
         pages: int,
         capacity: Capacity,
     ) -> None:
-        self.gpu, slots = gpu, pages * PAGE_SIZE
+        self.gpu, self._dtype, slots = gpu, dtype, pages * PAGE_SIZE
         fewest_heads = min(each.kv.heads for each in layers)
         self._packer = packer = Packer(
             max_rows=most_rows(capacity),
@@ -69,20 +79,30 @@ class CudaExecutor(Executor):
         self._layers = [(each, next(unused[each.kv])) for each in layers]
         self._buffer = torch.zeros(packer.buffer_words, dtype=torch.int32, device=gpu.device)
         self._batches = {rows: packer.view(self._buffer, rows) for rows in packer.buckets}
-        self._graphs: dict[tuple[Forward, int], Callable[[], object]] = {}
-        self._outputs: list[Tensor] = []  # where the graphs leave their results
+        self._graphs: dict[Forward, _Graphs] = {}
 
-    def prepare(self, forward: Forward) -> None:
+    def prepare(self, forward: Forward, input_width: int = 0) -> None:
         """Records a graph for each bucket. Its launches depend on shapes alone."""
-        self._graphs, self._outputs = {}, []
+        inputs = torch.zeros(self._packer.max_rows, input_width, device=self.gpu.device)
+        self._graphs[forward] = graphs = _Graphs(inputs)
         self._buffer.zero_()  # all padding, so the runs that capturing needs leave the cache alone
         for rows in reversed(self._batches):  # the largest first; the others reuse its memory
-            self._graphs[forward, rows] = self.gpu.capture(partial(self._record, forward, rows))
+            graphs.replays[rows] = self.gpu.capture(partial(self._record, forward, rows))
+
+    def warm_up(self, forward: Forward, span: Span, inputs: Tensor | None) -> Hidden:
+        """Replays a graph, and runs the same rows through the code that it recorded."""
+        replayed = self.run(forward, [span], inputs)
+        [packed] = self._packer.passes([span])
+        expected = forward(self._batch(forward, packed.bucket)).states[: packed.rows]
+        SelfCheck(self.gpu, self._dtype).require_close(
+            "a replayed CUDA graph", replayed.states, expected[span.rows_with_logits.start :]
+        )
+        return replayed
 
     def run(self, forward: Forward, spans: Sequence[Span], inputs: Tensor | None = None) -> Hidden:
         passes = []
         for packed in self._packer.passes(spans):
-            passes.append(self.launch(forward, packed, inputs))
+            passes.append(self._replay(forward, packed, inputs))
             inputs = None if inputs is None else inputs[packed.rows :]
         if len(passes) == 1:
             return passes[0]
@@ -95,28 +115,26 @@ class CudaExecutor(Executor):
         for cache in self.caches.values():
             torch.ops.draftwire.move_kv(cache.flatten(3).flatten(0, 1), *moves)
 
-    def launch(self, forward: Forward, packed: Packed, inputs: Tensor | None) -> Hidden:
-        """Replays the bucket's graph, or runs a `forward` that has none."""
-        self.gpu.upload(packed.words, self._buffer[: len(packed.words)])
-        if graph := self._graphs.get((forward, packed.bucket)):
-            graph()
-            states, aux = Hidden(*self._outputs)
-        else:
-            batch = self._batch(packed.bucket)
-            if inputs is not None:
-                batch.inputs = pad(inputs[: packed.rows], (0, 0, 0, packed.bucket - packed.rows))
-            states, aux = forward(batch)
+    def _replay(self, forward: Forward, packed: Packed, inputs: Tensor | None) -> Hidden:
+        graphs = self._graphs[forward]
+        self.gpu.upload(torch.from_numpy(packed.words), self._buffer[: len(packed.words)])
+        if inputs is not None:
+            graphs.inputs[: packed.rows].copy_(inputs[: packed.rows])
+        graphs.replays[packed.bucket]()
+        states, aux = Hidden(*graphs.outputs)
         wanted = self._batches[packed.bucket].heap[: packed.logit_rows]
         aux = None if aux is None else aux[:, : packed.rows].clone()
         return Hidden(states.index_select(0, wanted), aux)
 
-    def _batch(self, rows: int) -> CudaBatch:
-        return CudaBatch(self._batches[rows], iter(self._layers))
+    def _batch(self, forward: Forward, rows: int) -> CudaBatch:
+        batch = CudaBatch(self._batches[rows], iter(self._layers))
+        batch.inputs = self._graphs[forward].inputs[:rows]
+        return batch
 
     def _record(self, forward: Forward, rows: int) -> None:
-        results = [each for each in forward(self._batch(rows)) if each is not None]
-        if not self._outputs:  # in the run that precedes the first capture
-            most = self._packer.max_rows
-            self._outputs = [e.new_empty(*e.shape[:-2], most, e.shape[-1]) for e in results]
-        for output, result in zip(self._outputs, results, strict=True):
+        results = [each for each in forward(self._batch(forward, rows)) if each is not None]
+        graphs, most = self._graphs[forward], self._packer.max_rows
+        if not graphs.outputs:  # in the run that precedes the first capture
+            graphs.outputs = [e.new_empty(*e.shape[:-2], most, e.shape[-1]) for e in results]
+        for output, result in zip(graphs.outputs, results, strict=True):
             output[..., :rows, :].copy_(result)

@@ -3,9 +3,7 @@
 import gc
 from collections.abc import Callable
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from draftwire.errors import StartupError, first_line
@@ -58,9 +56,9 @@ class Gpu:
         event.record()
         return event
 
-    def upload(self, words: NDArray[np.int32], into: Tensor) -> Tensor:
+    def upload(self, values: Tensor, into: Tensor) -> Tensor:
         """Does not wait. torch keeps the pinned copy until the GPU has read it."""
-        return into.copy_(torch.from_numpy(words).pin_memory(), non_blocking=True)
+        return into.copy_(values.pin_memory(), non_blocking=True)
 
     def capture(self, work: Callable[[], object]) -> Callable[[], object]:
         """Records `work` as a CUDA graph, and returns its replay.

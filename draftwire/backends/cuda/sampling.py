@@ -16,8 +16,8 @@ from draftwire.sampling.verification import Draw, Forest, Outcome, Sampler, outc
 
 def upload(gpu: Gpu, *arrays: NDArray[Any]) -> list[Tensor]:
     """Copies int32 and fp32 arrays together."""
-    words = np.concatenate([each.reshape(-1).view(np.int32) for each in arrays])
-    whole = gpu.upload(words, torch.empty(len(words), dtype=torch.int32, device=gpu.device))
+    words = torch.from_numpy(np.concatenate([each.reshape(-1).view(np.int32) for each in arrays]))
+    whole = gpu.upload(words, torch.empty_like(words, device=gpu.device))
     parts = zip(whole.split_with_sizes([each.size for each in arrays]), arrays, strict=True)
     return [
         part.view(torch.float32) if each.dtype == np.float32 else part.view(each.shape)

@@ -1,0 +1,172 @@
+"""Holds each kind of kernel to its reference on the GPU at hand, before anything is served.
+
+This also compiles and loads every sampling kernel that a request can need.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftwire.backends import reference
+from draftwire.backends.base import Activation, NormWeights
+from draftwire.backends.cuda.attention import attend, tile_rows
+from draftwire.backends.cuda.experts import Experts
+from draftwire.backends.cuda.gpu import Gpu
+from draftwire.backends.cuda.layers import activate, add_and_norm, rotate_and_store
+from draftwire.backends.cuda.packing import Packer
+from draftwire.backends.cuda.sampling import CudaSampler, upload
+from draftwire.cache.kv import Attention, Visibility
+from draftwire.cache.span import PAGE_SIZE, Span, addresses
+from draftwire.errors import StartupError
+from draftwire.sampling import reference as sampling_reference
+from draftwire.sampling.settings import Sampling
+from draftwire.sampling.tree import Proposal, Tree
+from draftwire.sampling.verification import Draw
+
+VOCAB = 9001  # past the size at which a block starts its unrolled loops
+CONTEXT = 70  # enough for two partitions
+SAMPLINGS = (
+    Sampling(temperature=0),
+    Sampling(),
+    Sampling(top_k=9, top_p=0.9, min_p=0.01),
+    Sampling(seed=1, top_p=0.8),
+)
+# Token 1 is made likely, so a walk rejects a chosen child and a drawn one, and then descends.
+TREE = Tree((-1, -1, -1, 2), (0, 2, 1, 3), (0.0,) * 4, (Proposal(-1, (2, 1), (0.5, 0.5), 1),))
+
+
+def check_kernels(
+    gpu: Gpu, layers: Sequence[Attention], dtype: torch.dtype, *, has_experts: bool
+) -> None:
+    check = SelfCheck(gpu, dtype)
+    check.norms()
+    check.activations()
+    for layer in dict.fromkeys(replace(each, visibility=Visibility.CAUSAL) for each in layers):
+        check.attention(layer)
+    check.moves()
+    if has_experts:
+        check.experts()
+    for each in dict.fromkeys((dtype, torch.float32)):  # logits processors give fp32
+        SelfCheck(gpu, each).sampling()
+
+
+class SelfCheck:
+    """Its inputs are the same in every run. A mismatch raises StartupError."""
+
+    def __init__(self, gpu: Gpu, dtype: torch.dtype) -> None:
+        self._gpu, self._dtype, self._random = gpu, dtype, torch.Generator().manual_seed(0)
+
+    def require_close(self, what: str, got: Tensor, expected: Tensor) -> None:
+        """Within the rounding of its type, as a share of the largest value."""
+        got, expected = got.cpu().double(), expected.cpu().double()
+        share = 4 * torch.finfo(self._dtype).eps + 1e-3
+        most = share * float(expected.nan_to_num(0, 0, 0).abs().max())
+        self._require(what, torch.allclose(got, expected, rtol=0, atol=most, equal_nan=True))
+
+    def norms(self) -> None:
+        residual, delta, (weight, bias) = (
+            self._draw(2, 1100),
+            self._draw(2, 1100),
+            self._draw(2, 1100),
+        )
+        rms = NormWeights(self._place(weight, torch.float32), 0.1)
+        centred = rms._replace(bias=self._place(bias, torch.float32))
+        held = self._place(residual, torch.float32)
+        got = add_and_norm(held, self._place(delta), None, rms, self._dtype)
+        self.require_close(
+            "the norm kernel", got, reference.rms_norm(residual + delta, weight, 0.1)
+        )
+        got = add_and_norm(held, None, None, centred, self._dtype)
+        expected = reference.layer_norm(residual + delta, weight, bias, 0.1)
+        self.require_close("the norm kernel", got, expected)
+
+    def activations(self) -> None:
+        x = self._draw(1, 2200)
+        for each in Activation:
+            got = activate(self._place(x), each, gated=True)
+            self.require_close(
+                "the activation kernel", got, reference.activate(x, each, gated=True)
+            )
+
+    def attention(self, layer: Attention) -> None:
+        """A root and two children of it, after a context in scattered pages."""
+        heads, kv, pages = layer.heads, layer.kv, (3, 0, 4, 1, 2)
+        span = Span(pages, (0, 0, 0), CONTEXT, ((CONTEXT + 1,), (CONTEXT + 2,)), 0)
+        packer = Packer(4, 1, len(pages), tile_rows(heads // kv.heads, kv.head_dim, self._dtype), 2)
+        [packed] = packer.passes([span])
+        batch = packer.view(*upload(self._gpu, packed.words), packed.bucket)
+
+        qkv = self._draw(packed.bucket, heads + 2 * kv.heads, kv.head_dim)
+        cache = self._draw(2, len(pages) * PAGE_SIZE, kv.heads, kv.head_dim)
+        held_qkv, held_cache, angles = self._place(qkv), self._place(cache), None
+        queries, keys, values = qkv[:3].split_with_sizes([heads, kv.heads, kv.heads], 1)
+        if kv.head_dim % 2 == 0:
+            turns = self._draw(packed.bucket, kv.head_dim // 2).repeat(1, 2)
+            cos, sin = turns.cos(), turns.sin()
+            angles = self._place(cos, torch.float32), self._place(sin, torch.float32)
+            queries, keys = (
+                reference.rotate(e, cos[:3, None], sin[:3, None]) for e in (queries, keys)
+            )
+        rotate_and_store(held_qkv, batch.rows, held_cache, angles, None)
+        at = addresses(pages, range(CONTEXT + 3)).tolist()
+        cache[:, at[CONTEXT:]] = torch.stack([keys, values])
+        self.require_close("the kernel that rotates and stores the KV", held_cache, cache)
+
+        got = attend(held_qkv, batch, held_cache, layer)
+        options = {"scale": layer.scale, "cap": layer.cap}
+        for row, own in enumerate(([], [at[-2]], [at[-1]])):
+            keys, values = held_cache.cpu().double()[:, at[:-2] + own]
+            query = held_qkv[row, :heads].cpu().double()
+            self.require_close("the kernel that rotates and stores the KV", query, queries[row])
+            expected = reference.attention(query, keys, values, window=layer.window, **options)
+            self.require_close("the attention kernel", got[row], expected.flatten())
+
+    def moves(self) -> None:
+        cache = self._draw(2, 8, 38)
+        held = self._place(cache)
+        paths = np.array([0, 2, 3], np.int32), np.array([[1, 0], [3, 1], [7, 5]], np.int32)
+        torch.ops.draftwire.move_kv(held, *upload(self._gpu, *paths))
+        cache[:, [0, 1, 5]] = cache[:, [1, 3, 7]]
+        self.require_close("the kernel that moves the KV", held, cache)
+
+    def experts(self) -> None:
+        x, up, down = self._draw(2, 70), self._draw(3, 2 * 37, 70) / 8, self._draw(3, 70, 37) / 8
+        chosen, silu = torch.tensor([[2, 0], [0, 1]]), Activation.SILU
+        got = Experts(self._place(up), self._place(down))(
+            self._place(x),
+            chosen.to(self._gpu.device),
+            partial(activate, activation=silu, gated=True),
+        )
+        self.require_close("the experts' kernel", got, reference.experts(x, chosen, up, down, silu))
+
+    def sampling(self) -> None:
+        sampler, logits = CudaSampler(self._gpu), self._draw(len(SAMPLINGS), 1 + len(TREE), VOCAB)
+        logits[:, :, :3] = torch.tensor([-5, 9, -5])
+        draws = [Draw(each, 5, key) for key, each in enumerate(SAMPLINGS)]
+        got = sampler.verify(self._place(logits.flatten(0, 1)), [TREE] * len(draws), draws)
+        expected = [
+            sampling_reference.verify(e, TREE, d) for e, d in zip(logits, draws, strict=True)
+        ]
+        self._require("the verification kernel", got == expected)
+        rows = sampler.probabilities(self._place(logits[0, :3]), draws[:3])
+        for row, own, sampling in zip(rows, logits[0], SAMPLINGS, strict=False):
+            probs = sampling_reference.probabilities(own, sampling)
+            self._require("the probabilities kernel", bool((row.cpu() - probs).abs().sum() < 1e-3))
+
+    def _draw(self, *shape: int) -> Tensor:
+        """In fp64, with values that the type under test holds exactly."""
+        return torch.randn(shape, generator=self._random).to(self._dtype).double()
+
+    def _place(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return values.to(self._gpu.device, dtype or self._dtype, copy=True).contiguous()
+
+    def _require(self, what: str, holds: bool) -> None:
+        if not holds:
+            raise StartupError(
+                f"{what} gives wrong results in {str(self._dtype).removeprefix('torch.')} on"
+                f" {self._gpu.name}: --device cpu avoids the CUDA path"
+            )
