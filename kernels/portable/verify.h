@@ -60,10 +60,10 @@ PORTABLE bool taken(const Forest& forest, int child, int token) {
 }
 
 // The rejection rule: gives the accepted child. The candidates' weights serve as the residual,
-// which is left unnormalised.
+// which is left unnormalised. `key` is a reference, since a copy makes some GPUs spill registers.
 template <class Block, class Format>
 PORTABLE int reject_in_turn(Block& block, const Forest& forest, const Place at,
-                            const Logits<Format> logits, u64 key, const Candidates& found) {
+                            const Logits<Format> logits, const u64& key, const Candidates& found) {
   const auto residual_of = [&](int token) {
     return logits[token] >= found.floor ? found.weights() + found.slots()[token] : nullptr;
   };

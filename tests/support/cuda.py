@@ -8,6 +8,7 @@ from draftwire.backends.cuda.sampling import CudaSampler, upload
 from draftwire.sampling.tree import Proposal, Tree
 from draftwire.sampling.verification import Draw, Forest, pack_settings
 
+CAPABILITIES = [80, 89, 90, 100, 120]  # Ampere, Ada, Hopper, and both kinds of Blackwell
 SAMPLINGS = [
     Sampling(),
     Sampling(temperature=0),

@@ -8,22 +8,24 @@ from tests.support.gpu_work import GpuWork
 from tests.support.lockstep import GREEDY, Lockstep, fixed, greedy
 
 pytestmark = [pytest.mark.host_only, pytest.mark.usefixtures("gpu")]
-ON_GPU = {"device": "cuda", "dtype": "float32", "max_batch": 32, "max_context": 64}
+ON_GPU = {"device": "cuda", "max_batch": 32, "max_context": 64}
 LIMITS = fixed(3, 1)
+METHODS = ["model", "eagle3", "mtp", "pard", "dflash"]
 
 
-@pytest.fixture(params=["model", "eagle3", "mtp", "pard", "dflash"])
-def started(request, zoo, monkeypatch):
+def start(zoo, monkeypatch, method, dtype):
     work, (target, ways) = GpuWork(monkeypatch), drafts.family(zoo)
-    pair = Lockstep(target, prefill_chunk=128, **ON_GPU)
-    drafter = drafts.drafter_for(target, **ways[request.param], limits=LIMITS, model=ON_GPU)
+    settings = ON_GPU | {"dtype": dtype}
+    pair = Lockstep(target, prefill_chunk=128, **settings)
+    drafter = drafts.drafter_for(target, **ways[method], limits=LIMITS, model=settings)
     pair.attach(drafter, max_nodes=LIMITS.nodes)
     work.skip_triton()
     return work, pair, drafter
 
 
-def test_the_work_of_a_step_and_of_a_level_is_the_same_for_1_and_32_requests(started):
-    work, pair, drafter = started
+@pytest.mark.parametrize("method", METHODS)
+def test_a_step_and_a_level_take_the_same_work_for_1_and_32_requests(zoo, monkeypatch, method):
+    work, pair, drafter = start(zoo, monkeypatch, method, "float32")
     steps, levels = work.each_call(pair.engine, "step"), work.each_call(drafter, "candidates")
     found = []
     for count in (1, 32):
@@ -40,8 +42,10 @@ def test_the_work_of_a_step_and_of_a_level_is_the_same_for_1_and_32_requests(sta
     assert max(each["launches"] for each in levels) < 20
 
 
-def test_nothing_is_compiled_or_captured_after_start_up(started):
-    work, pair, _ = started
+@pytest.mark.parametrize("method", METHODS)
+def test_nothing_is_compiled_or_captured_after_start_up(zoo, monkeypatch, method):
+    """In fp16, since logits processors then need kernels of a second type."""
+    work, pair, _ = start(zoo, monkeypatch, method, "float16")
     ready = set(work.programs)
     samplings = [
         GREEDY,

@@ -52,8 +52,9 @@ def attend(qkv: Tensor, batch: PaddedBatch, cache: Tensor, layer: Attention) -> 
         KV_HEADS=kv_heads,
         BLOCK_QUERIES=max(16, triton.next_power_of_2(batch.tile_rows * heads // kv_heads)),
         BLOCK_SLOTS=32 if light else 16,
-        num_warps=4 if light else 8,
+        num_warps=4 if light and head_dim > 64 else 8,  # with 4, small heads spill on sm_120
         num_stages=3 if light else 1,
+        maxnreg=255,  # left to itself, ptxas takes fewer on sm_100, and spills
         **shape,
     )
     out, block_heads = qkv.new_empty(len(qkv), heads * head_dim), 4

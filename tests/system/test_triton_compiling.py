@@ -1,0 +1,31 @@
+"""Every Triton kernel compiles for real GPUs, by the route that users get."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from tests.support.cuda import CAPABILITIES
+
+SMALLEST_SHARED_MEMORY = 99 * 1024  # for one block, on sm_86 and sm_89
+TRITON_KERNELS = ["_rotate_and_store", "_attend_partition", "_merge", "_activate"]
+TRITON_KERNELS += ["_add_and_norm"] * 2  # a norm, and a sum with a norm
+DENSE_KERNELS = ["_add_and_norm"]  # the sum after a fused MLP
+MLP_KERNELS = {"Qwen3-30B-A3B": ["_group", "_multiply", "_multiply"]}
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES, ids="sm_{}".format)
+def test_triton_compiles_each_kernel_once_for_all_buckets_with_no_spills(capability, tmp_path):
+    command = [sys.executable, "-m", "tests.system.compile_triton", str(capability)]
+    compiler = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    report = json.loads(subprocess.check_output(command, env=compiler))
+    assert report
+    for model, kernels in report.items():
+        found = Counter(each["kernel"] for each in kernels)
+        assert found == Counter(TRITON_KERNELS + MLP_KERNELS.get(model, DENSE_KERNELS)), model
+        for each in kernels:
+            assert each["spilled"] == 0, (model, each)
+            assert each["shared"] <= SMALLEST_SHARED_MEMORY, (model, each)
