@@ -186,7 +186,8 @@ def _joined(parts: Iterable[Iterable[int]]) -> Integers:
 
 def _offsets(counts: Integers) -> Integers:
     """Where each of runs with these lengths starts."""
-    return counts.cumsum() - counts
+    starts: Integers = counts.cumsum() - counts
+    return starts
 
 
 def _spread(counts: Integers) -> tuple[Integers, Integers]:

@@ -98,7 +98,8 @@ class SelfCheck:
         span = Span(pages, (0, 0, 0), CONTEXT, ((CONTEXT + 1,), (CONTEXT + 2,)), 0)
         packer = Packer(4, 1, len(pages), tile_rows(heads // kv.heads, kv.head_dim, self._dtype), 2)
         [packed] = packer.passes([span])
-        batch = packer.view(*upload(self._gpu, packed.words), packed.bucket)
+        [words] = upload(self._gpu, packed.words)
+        batch = packer.view(words, packed.bucket)
 
         qkv = self._draw(packed.bucket, heads + 2 * kv.heads, kv.head_dim)
         cache = self._draw(2, len(pages) * PAGE_SIZE, kv.heads, kv.head_dim)
