@@ -102,7 +102,7 @@ class CudaExecutor(Executor):
     def run(self, forward: Forward, spans: Sequence[Span], inputs: Tensor | None = None) -> Hidden:
         passes = []
         for packed in self._packer.passes(spans):
-            passes.append(self._replay(forward, packed, inputs))
+            passes.append(self.launch(forward, packed, inputs))
             inputs = None if inputs is None else inputs[packed.rows :]
         if len(passes) == 1:
             return passes[0]
@@ -115,7 +115,8 @@ class CudaExecutor(Executor):
         for cache in self.caches.values():
             torch.ops.draftwire.move_kv(cache.flatten(3).flatten(0, 1), *moves)
 
-    def _replay(self, forward: Forward, packed: Packed, inputs: Tensor | None) -> Hidden:
+    def launch(self, forward: Forward, packed: Packed, inputs: Tensor | None) -> Hidden:
+        """Uploads a packed pass, and replays its bucket's graph."""
         graphs = self._graphs[forward]
         self.gpu.upload(torch.from_numpy(packed.words), self._buffer[: len(packed.words)])
         if inputs is not None:
