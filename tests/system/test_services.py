@@ -25,6 +25,7 @@ from draftwire import (
     RequestError,
     Sampling,
 )
+from draftwire.backends.cpu.executor import CpuExecutor
 from draftwire.errors import StartupError
 from draftwire.models.runner import ModelRunner
 from draftwire.protocol.speculation import Hello
@@ -238,14 +239,14 @@ async def test_each_port_has_health_and_lists_only_its_own_service(pair):
 
 
 async def test_health_is_off_until_warm_up_ends_and_answers_during_a_pass(zoo, monkeypatch):
-    forward, entered, go = ModelRunner.forward, threading.Event(), threading.Event()
+    run, entered, go = CpuExecutor.run, threading.Event(), threading.Event()
 
-    def held(runner, spans):
+    def held(executor, *arguments):
         entered.set()
         go.wait(60)
-        return forward(runner, spans)
+        return run(executor, *arguments)
 
-    monkeypatch.setattr(ModelRunner, "forward", held)
+    monkeypatch.setattr(CpuExecutor, "run", held)
     async with (
         running_verifier(zoo.target, until_ready=False) as ports,
         AsyncClient(ports["--port"]) as client,
