@@ -11,6 +11,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
 from draftwire.errors import RequestError, first_line
+from draftwire.sampling.grammar.schema import read_schema, spaced
 from draftwire.sampling.grammar.state import GrammarState
 from draftwire.sampling.guide import Guide
 
@@ -73,13 +74,8 @@ def _source(guide: Guide) -> str:
         return grammar_from("regex", "|".join(map(_literal, guide.choice)))
     assert isinstance(guide.json_schema, str)
     try:
-        # llguidance would splice any text into a document of its own.
-        if not isinstance(json.loads(guide.json_schema, parse_int=_exact), dict):
-            raise RequestError("json_schema must be a JSON object")
-        # Left free to add white space, a model may never do anything else.
         return LLMatcher.grammar_from_json_schema(
-            guide.json_schema,
-            defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
+            json.dumps(spaced(read_schema(guide.json_schema)))
         )
     except (ValueError, RecursionError) as error:
         raise RequestError(f"json_schema cannot be read as JSON: {error}") from None
@@ -87,14 +83,6 @@ def _source(guide: Guide) -> str:
 
 def _literal(text: str) -> str:
     return "".join(each if each.isalnum() else f"\\x{{{ord(each):x}}}" for each in text)
-
-
-def _exact(digits: str) -> int:
-    if abs(number := int(digits)) > 2**53:
-        raise RequestError(
-            f"json_schema has {digits[:40]}, and numbers above 2**53 would be rounded"
-        )
-    return number
 
 
 def _trial(source: str) -> str:

@@ -1,7 +1,9 @@
 import json
 import threading
 from concurrent.futures import wait
+from typing import Literal
 
+import pydantic
 import pytest
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
@@ -9,6 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from draftwire import Guide, RequestError
 from draftwire.sampling.grammar import compiler
 from draftwire.sampling.grammar.compiler import GrammarCompiler
+from draftwire.sampling.grammar.schema import FORMATS
 from tests.support.models import byte_tokenizer
 
 BYTES = byte_tokenizer()
@@ -64,7 +67,55 @@ def test_a_schema_may_be_a_dict_or_text_and_keeps_the_order_of_its_properties():
     assert accepts(Guide(json_schema=chain_of_references(30)), "[[[]]]")
 
 
+@pytest.mark.parametrize(
+    "inert",
+    [
+        {"propertyNames": {"type": "string"}},
+        {"format": "uuid4"},
+        {"uniqueItems": False},
+        {"unevaluatedProperties": True, "dependentRequired": {}},
+        {"if": {"type": "string"}, "minContains": 2},
+    ],
+    ids=str,
+)
+def test_a_keyword_that_constrains_nothing_is_no_reason_to_refuse(inert):
+    inner = {"type": ["string", "object", "array"], **inert}
+    schema = {"$defs": {"a": {"items": inner}}, "properties": {"k": {"$ref": "#/$defs/a"}}}
+    assert accepts(Guide(json_schema=schema), '{"k": ["x", {"y": 1}, [1, 1]]}')
+    assert not accepts(Guide(json_schema=schema), '{"k": [1]}')
+
+
+def test_a_property_or_a_constant_may_look_like_such_a_keyword():
+    schema = {"properties": {"format": {"const": {"format": "x"}}}, "required": ["format"]}
+    assert accepts(Guide(json_schema=schema), '{"format": {"format": "x"}}')
+    assert not accepts(Guide(json_schema=schema), '{"format": {}}')
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_known_format_is_enforced(name):
+    assert not accepts(Guide(json_schema={"type": "string", "format": name}), '"? ?"')
+
+
+def test_objects_that_differ_in_a_constant_with_a_default_are_told_apart():
+    class Cat(pydantic.BaseModel):
+        kind: Literal["cat"] = "cat"
+
+    class Dog(pydantic.BaseModel):
+        kind: Literal["dog", "pup"] = "dog"
+        age: int = 0
+
+    class Owner(pydantic.BaseModel):
+        pet: Cat | Dog = pydantic.Field(discriminator="kind")
+
+    guide = Guide(json_schema=Owner.model_json_schema())
+    assert accepts(guide, '{"pet": {"kind": "cat"}}')
+    assert accepts(guide, '{"pet": {"kind": "pup", "age": 1}}')
+    assert not accepts(guide, '{"pet": {}}')  # it would fit both
+
+
 BAD_GUIDES = {
+    "propertyNames": Guide(json_schema={"propertyNames": {"maxLength": 1}}),
+    "oneOf": Guide(json_schema={"oneOf": [{"properties": {"k": {"const": 1}}}] * 2}),
     "cannot be read as JSON": Guide(json_schema='{}}, {"lark_grammar": "start: /a/"'),
     "maximum recursion depth": Guide(json_schema="[" * 100_000),
     "must be a JSON object": Guide(json_schema="[]"),
