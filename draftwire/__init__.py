@@ -15,6 +15,7 @@ from draftwire.protocol.generation import (
     Request,
     Usage,
 )
+from draftwire.protocol.tools import Tool, ToolCall
 from draftwire.sampling.guide import Guide
 from draftwire.sampling.settings import Sampling
 from draftwire.serving.tls import Tls
@@ -46,5 +47,7 @@ __all__ = [
     "RequestError",
     "Sampling",
     "Tls",
+    "Tool",
+    "ToolCall",
     "Usage",
 ]

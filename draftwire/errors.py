@@ -17,6 +17,13 @@ class RequestError(DraftwireError):
         self.code = code
 
 
+class PromptTooLongError(RequestError):
+    """LiteLLM knows this failure by the first words of its message."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__(f"the prompt is too long: {detail}")
+
+
 class StartupError(DraftwireError):
     """A service cannot run with the options it was given."""
 

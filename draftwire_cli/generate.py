@@ -18,6 +18,8 @@ from draftwire_cli.request import RequestOptions
 from draftwire_cli.terminal import console, launch_with_progress, printable
 from draftwire_cli.timing import Stopwatch, Timing
 
+JSON_FIELDS = ("text", "token_ids", "prompt_token_ids", "finish_reason", "usage")
+
 
 def generate(
     prompt: Annotated[str, Argument(help="What to ask the model.")],
@@ -50,6 +52,7 @@ def generate(
                 stopwatch.arrived(len(chunk.token_ids))
                 chunks.append(chunk)
                 if not json:
+                    print(printable(chunk.reasoning), end="", file=sys.stderr, flush=True)
                     _show(chunk.text, green=color and chunk.from_draft)
         except RequestError as error:
             if error.code == grpc.StatusCode.INVALID_ARGUMENT:
@@ -60,9 +63,9 @@ def generate(
                 print(flush=True)
         completion = Completion.join(chunks)
         if json:
-            fields = asdict(completion)
-            del fields["logprobs"], fields["profile"]
-            print(json_format.dumps(fields), flush=True)
+            whole = asdict(completion)
+            names = JSON_FIELDS + ("reasoning",) * bool(completion.reasoning)
+            print(json_format.dumps({name: whole[name] for name in names}), flush=True)
         console.print(_summary(completion, stopwatch.timing()), style="dim")
 
 

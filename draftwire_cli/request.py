@@ -55,6 +55,9 @@ class RequestOptions:
     prediction: Annotated[
         Path | None, Option(help="A file with a text that much of the answer should equal.")
     ] = None
+    reasoning_effort: Annotated[
+        str, Option(help="For the chat template, such as low or high. none turns reasoning off.")
+    ] = ""
     temperature: Temperature = Sampling.temperature
     filters: FilterOptions
     penalties: PenaltyOptions
@@ -69,6 +72,7 @@ class RequestOptions:
             ignore_eos=self.ignore_eos,
             sampling=replace(self.filters.sampling(self.temperature), **vars(self.penalties)),
             guide=self.form.guide(),
+            reasoning_effort=self.reasoning_effort,
             prediction=read_text(self.prediction) if self.prediction else "",
         )
 

@@ -33,6 +33,10 @@ class Limits:
     max_guide_length: Annotated[
         int, Option("The most characters in a schema, a regex or all choices.", 0)
     ] = 1 << 20
+    max_tools: Annotated[int, Option("The most tools in a request.", 0)] = 512
+    max_tool_length: Annotated[
+        int, Option("The most characters in a tool's description and schema together.", 1)
+    ] = 1 << 17
     max_schema_depth: Annotated[
         int, Option("The deepest nesting of a schema's objects and arrays.", 1)
     ] = 64
@@ -47,6 +51,7 @@ class Limits:
     def check(self, request: Request) -> None:
         """All but the prompt, and the count of samples, which is taken over a whole call."""
         self.require("logprobs", request.logprobs or 0, "max_logprobs")
+        self.require("prompt_logprobs", request.prompt_logprobs or 0, "max_logprobs")
         self.require("the number of stop strings", len(request.stop), "max_stops")
         longest = max(map(len, request.stop), default=0)
         self.require("the length of a stop string", longest, "max_stop_length")
@@ -60,17 +65,24 @@ class Limits:
         )
         if request.guide:
             self._check_guide(request.guide)
+        self.require("the number of tools", len(request.tools), "max_tools")
+        for tool in request.tools:
+            name, length = f"{tool.name!r:.140}", len(tool.description) + len(tool.parameters)
+            self.require(f"tools: the length of {name}", length, "max_tool_length")
+            self._check_depth(f"tools: the nesting of {name}", str(tool.parameters))
 
     def _check_guide(self, guide: Guide) -> None:
         length = len(guide.json_schema or guide.regex or "|".join(guide.choice))
         self.require("the length of a guide", length, "max_guide_length")
         if isinstance(guide.json_schema, str):
-            try:
-                with suppress(ValueError):  # the compiler says what is wrong with it
-                    depth = _depth(json.loads(guide.json_schema))
-                    self.require("the nesting of a schema", depth, "max_schema_depth")
-            except RecursionError:
-                raise RequestError("the schema nests far beyond --max-schema-depth") from None
+            self._check_depth("the nesting of a schema", guide.json_schema)
+
+    def _check_depth(self, what: str, schema: str) -> None:
+        try:
+            with suppress(ValueError):  # its reader says what is wrong with it
+                self.require(what, _depth(json.loads(schema)), "max_schema_depth")
+        except RecursionError:
+            raise RequestError(f"{what} is far beyond --max-schema-depth") from None
 
 
 def require_tokens(field: str, tokens: Collection[int], vocab_size: int) -> None:

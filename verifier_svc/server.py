@@ -66,8 +66,8 @@ async def serve(
             settings.model, lambda text: report(Status(text)), rank=rank, neighbour=neighbour
         )
         loop = EngineLoop(Engine(target, settings, random or SystemRandom()), settings)
-        loop.on_step = EngineMetrics(telemetry, loop).record
-        return Verifier(loop, thread, mailbag, admission, settings.limits), step_of(loop)
+        loop.on_step = EngineMetrics(telemetry, loop, settings.served_name).record
+        return Verifier(loop, thread, mailbag, admission, settings), step_of(loop)
 
     async def work(addresses: dict[str, str]) -> None:
         log.info("loading %s", settings.model.name)

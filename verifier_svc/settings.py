@@ -1,8 +1,10 @@
 """The verifier's options."""
 
+import re
 from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import combinations
+from pathlib import Path
 from typing import Annotated
 
 from draftwire.errors import StartupError
@@ -25,6 +27,51 @@ class Overlap(StrEnum):
 OverlapOption = Annotated[
     Overlap, Option("Draft while the target runs. auto does, if they share no core or GPU.")
 ]
+
+
+class ToolFormat(StrEnum):
+    """How a model writes reasoning and tool calls. Each has a file in chat/formats."""
+
+    JSON = "json"
+    XML = "xml"
+    LLAMA3 = "llama3"
+    MISTRAL = "mistral"
+    MISTRAL_LIST = "mistral-list"
+    GEMMA4 = "gemma4"
+    HARMONY = "harmony"
+
+
+@dataclass(frozen=True)
+class ChatSettings:
+    chat_template: Annotated[
+        Path | None, Option("A file with a Jinja template, in place of the model's own.")
+    ] = None
+    tool_format: Annotated[
+        ToolFormat | None,
+        Option("How the model writes tool calls. By default, as its chat template shows."),
+    ] = None
+    split_reasoning: Annotated[
+        bool, Option("Give reasoning apart from the text in every chat.", is_switch=True)
+    ] = False
+    sanitize_control_tokens: Annotated[
+        bool, Option("Keep a control token that is typed in a message as text.", is_switch=True)
+    ] = False
+
+    def __post_init__(self) -> None:
+        self.template_source()  # to fail before the model loads
+
+    def template_source(self) -> str | None:
+        if not (path := self.chat_template):
+            return None
+        try:
+            source = path.read_text("utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise StartupError(f"--chat-template {path} cannot be read as UTF-8: {error}") from None
+        if "messages" not in source:
+            raise StartupError(f"--chat-template {path} is no template: it never uses messages")
+        if re.match(r'\s*\{\s*"', source):
+            raise StartupError(f"--chat-template {path} is JSON: save its template alone in a file")
+        return source
 
 
 @dataclass(frozen=True)
@@ -76,6 +123,18 @@ class VerifierSettings:
     max_step_spans: Annotated[
         int, Option("Trace this many steps of a request, and after them only slow ones.", 0)
     ] = 128
+    served_model_name: Annotated[
+        str | None, Option("The model's name for clients. By default, --model.")
+    ] = None
+    generation_config: Annotated[
+        bool,
+        Option("Take sampling defaults from the model's generation_config.json.", is_switch=True),
+    ] = False
+    allowed_origin: Annotated[
+        list[str] | None,
+        Option("Let web pages of this origin call the OpenAI API, or with *, all. Repeatable."),
+    ] = None
+    chat: ChatSettings = field(default_factory=ChatSettings)
     limits: Limits = field(default_factory=Limits)
     access: Access = field(default_factory=Access)
 
@@ -83,8 +142,17 @@ class VerifierSettings:
     def name(self) -> str:
         return self.model.name
 
+    @property
+    def served_name(self) -> str:
+        return self.served_model_name or self.model.name
+
     def __post_init__(self) -> None:
         require_ranges(self)
+        for origin in self.allowed_origin or ():
+            if not re.fullmatch(r"\*|[a-zA-Z][\w+.-]*://[^/\s*,]+/?", origin):
+                raise StartupError(
+                    f"--allowed-origin {origin} must be like https://example.com:8443, or *"
+                )
         ports = {flag(name): getattr(self, name) for name in ("port", "draft_port", "http_port")}
         for one, other in combinations(ports, 2):
             if ports[one] == ports[other] != 0:

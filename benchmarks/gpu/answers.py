@@ -24,6 +24,7 @@ from draftwire.settings import ModelSettings
 from tests.support.llamas import tolerance
 from verifier_svc.api.prompts import encode_prompt
 from verifier_svc.engine.engine import Engine
+from verifier_svc.engine.prompt import Prompt
 from verifier_svc.engine.sequence import Sequence, StepOutput
 from verifier_svc.loop import EngineLoop
 from verifier_svc.settings import VerifierSettings
@@ -83,7 +84,7 @@ def generate(
     limits = {"vocab_size": target.vocab_size, "max_context": target.max_context}
     for request in requests:
         prompt = encode_prompt(request.prompt, target.checkpoint.tokenizer, **limits)
-        sequences.append(engine.new_sequence(prompt, request, steps.append))
+        sequences.append(engine.new_sequence(Prompt(prompt), request, steps.append))
         engine.scheduler.add(sequences[-1])
     while loop.step() is not None:
         while inbox:

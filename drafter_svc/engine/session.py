@@ -28,7 +28,7 @@ from draftwire.protocol.speculation import (
     VerifierEvent,
     Welcome,
 )
-from draftwire.sampling.guide import Guide
+from draftwire.sampling.guide import Grammar, Guide
 from draftwire.sampling.processors import LogitsProcessor
 from draftwire.sampling.tree import ROOT, Tree
 
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Compile = Callable[[Guide], "Future[GrammarState]"]
+Compile = Callable[[Guide | Grammar], "Future[GrammarState]"]
 Send = Callable[[list[DrafterEvent]], object]
 
 LEARNED_CANDIDATES = 4

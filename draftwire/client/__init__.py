@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Generator, Iterator
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Self
 
@@ -12,7 +12,13 @@ from opentelemetry import propagate
 from draftwire.client.failover import Failover, failure_of
 from draftwire.errors import RequestError, require
 from draftwire.protocol.generation import Chunk, Completion, ModelInfo, Request
-from draftwire.protocol.wire.generation import decode_chunk, decode_model_info, encode_request
+from draftwire.protocol.wire.generation import (
+    decode_chunk,
+    decode_model_info,
+    encode_detokenize,
+    encode_request,
+    encode_tokenize,
+)
 from draftwire.serving.channels import BALANCING, async_channel, blocking_channel
 from draftwire.serving.secret import Secret, metadata_of
 from draftwire.serving.tls import Tls
@@ -20,6 +26,8 @@ from draftwire.v1.generation_pb2 import GetModelInfoRequest
 from draftwire.v1.generation_pb2_grpc import GenerationServiceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+# The logprobs of a long prompt come in one message, beyond gRPC's usual 4 MiB.
+_OPTIONS = (*BALANCING, ("grpc.max_receive_message_length", -1))
 
 
 class Client:
@@ -33,7 +41,7 @@ class Client:
         self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None
     ) -> None:
         self._key, self._is_closed = _key(api_key), False
-        self._channel = blocking_channel(address, tls, BALANCING)
+        self._channel = blocking_channel(address, tls, _OPTIONS)
         self._stub = GenerationServiceStub(self._channel)
 
     def stream(self, request: Request, *, timeout: float | None = None) -> Generator[Chunk]:
@@ -66,6 +74,25 @@ class Client:
                 self._stub.GetModelInfo(GetModelInfoRequest(), timeout=timeout, metadata=self._key)
             )
 
+    def tokenize(
+        self,
+        prompt: str | Request,
+        *,
+        add_special_tokens: bool = True,
+        timeout: float | None = None,
+    ) -> tuple[int, ...]:
+        """The tokens that the model would be given. `add_special_tokens` is for a plain text."""
+        message = encode_tokenize(prompt, add_special_tokens=add_special_tokens)
+        with _failures():
+            reply = self._stub.Tokenize(message, timeout=timeout, metadata=self._key)
+        return tuple(reply.token_ids)
+
+    def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
+        """Special tokens appear by their names."""
+        message = encode_detokenize(token_ids)
+        with _failures():
+            return self._stub.Detokenize(message, timeout=timeout, metadata=self._key).text
+
     def close(self) -> None:
         self._is_closed = True
         self._channel.close()
@@ -84,7 +111,7 @@ class AsyncClient:
         self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None
     ) -> None:
         self._key, self._is_closed = _key(api_key), False
-        self._channel = async_channel(address, tls, BALANCING)
+        self._channel = async_channel(address, tls, _OPTIONS)
         self._stub = GenerationServiceStub(self._channel)
 
     async def stream(
@@ -136,6 +163,31 @@ class AsyncClient:
                 GetModelInfoRequest(), timeout=timeout, metadata=self._key
             )
             return decode_model_info(await call)
+
+    async def tokenize(
+        self,
+        prompt: str | Request,
+        *,
+        add_special_tokens: bool = True,
+        timeout: float | None = None,  # noqa: ASYNC109 - a gRPC deadline, which the server sees
+    ) -> tuple[int, ...]:
+        """The tokens that the model would be given. `add_special_tokens` is for a plain text."""
+        message = encode_tokenize(prompt, add_special_tokens=add_special_tokens)
+        with _failures():
+            reply = await self._stub.Tokenize(message, timeout=timeout, metadata=self._key)
+        return tuple(reply.token_ids)
+
+    async def detokenize(
+        self,
+        token_ids: Sequence[int],
+        *,
+        timeout: float | None = None,  # noqa: ASYNC109 - a gRPC deadline, which the server sees
+    ) -> str:
+        """Special tokens appear by their names."""
+        message = encode_detokenize(token_ids)
+        with _failures():
+            reply = await self._stub.Detokenize(message, timeout=timeout, metadata=self._key)
+        return reply.text
 
     async def close(self) -> None:
         self._is_closed = True

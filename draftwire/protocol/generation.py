@@ -1,24 +1,35 @@
 """What a client sends and receives; proto/draftwire/v1/generation.proto is the reference."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from itertools import groupby, zip_longest
 from operator import attrgetter
-from typing import Literal
+from typing import Any, Literal, get_args
 
 from draftwire.errors import require
+from draftwire.protocol.tools import Tool, ToolCall, ToolChoice, json_text
 from draftwire.sampling.guide import Guide
 from draftwire.sampling.settings import Sampling
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 INT32_MAX = 2**31 - 1
 
 
 @dataclass(frozen=True)
 class Message:
+    """An assistant's may have `reasoning` and `tool_calls`, and a tool's has a `tool_call_id`."""
+
     role: str
     content: str
+    _: KW_ONLY
+    name: str = ""
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tool_calls", tuple(self.tool_calls or ()))
 
 
 @dataclass(frozen=True)
@@ -42,12 +53,27 @@ class Request:
     profile: bool = False
     resume: Sequence[Sequence[int]] = ()  # for each sample, its tokens from a stream that broke
     prediction: str = ""  # a text that much of the answer is expected to equal
+    prompt_logprobs: int | None = None
+    # The rest are for a conversation.
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice | Tool = "auto"  # a Tool is the one that must be called
+    parallel_tool_calls: bool = True
+    reasoning_effort: str = ""
+    chat_template_kwargs: str | Mapping[str, Any] = ""  # kept as JSON text
+    continue_final_message: bool = False
 
     def __post_init__(self) -> None:
         stops = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
         object.__setattr__(self, "stop", stops)
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))
         object.__setattr__(self, "resume", tuple(map(tuple, self.resume or ())))
+        object.__setattr__(self, "tools", tuple(self.tools or ()))
+        variables = json_text("chat_template_kwargs", self.chat_template_kwargs or "")
+        object.__setattr__(self, "chat_template_kwargs", variables)
+        for each in self.tools:
+            require("each of tools", type(each).__name__, isinstance(each, Tool), "a Tool")
+        is_known = isinstance(self.tool_choice, Tool) or self.tool_choice in get_args(ToolChoice)
+        require("tool_choice", self.tool_choice, is_known, "auto, none, required or a Tool")
         count = len(self.resume)
         require("the length of resume", count, count in (0, self.samples), "the number of samples")
         require("guide", type(self.guide).__name__, isinstance(self.guide, Guide | None), "a Guide")
@@ -56,9 +82,14 @@ class Request:
             ("max_tokens", self.max_tokens, 1, INT32_MAX),
             ("min_tokens", self.min_tokens, 0, self.max_tokens or INT32_MAX),
             ("logprobs", self.logprobs, 0, INT32_MAX),
+            ("prompt_logprobs", self.prompt_logprobs, 0, INT32_MAX),
             ("samples", self.samples, 1, INT32_MAX),
         ):
             require(name, value, value is None or low <= value <= high, f"from {low} to {high}")
+
+    @property
+    def is_chat(self) -> bool:
+        return bool(self.prompt) and isinstance(self.prompt[0], Message)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +105,7 @@ class Usage:
     cached_tokens: int = 0
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
+    reasoning_tokens: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(**{name: count + vars(other)[name] for name, count in vars(self).items()})
@@ -117,7 +149,10 @@ class Logprob:
 
 @dataclass(frozen=True, kw_only=True)
 class Chunk:
-    """A piece of an answer. Only the last has a finish reason, usage, profile and prompt ids."""
+    """A piece of an answer. Only the last has a finish reason, usage, profile and prompt ids.
+
+    Only the first has the prompt's logprobs. Each tool call comes whole.
+    """
 
     text: str
     token_ids: tuple[int, ...]
@@ -128,6 +163,9 @@ class Chunk:
     sample_index: int = 0
     logprobs: tuple[Logprob, ...] = ()
     profile: Profile | None = None
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    prompt_logprobs: tuple[Logprob, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,6 +179,14 @@ class Completion:
     usage: Usage
     logprobs: tuple[Logprob, ...] = ()
     profile: Profile | None = None
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    prompt_logprobs: tuple[Logprob, ...] = ()
+
+    @property
+    def message(self) -> Message:
+        """The answer as the next message of its conversation."""
+        return Message("assistant", self.text, reasoning=self.reasoning, tool_calls=self.tool_calls)
 
     @classmethod
     def join(cls, chunks: Sequence[Chunk]) -> "Completion":
@@ -158,6 +204,9 @@ class Completion:
             usage=last.usage,
             logprobs=tuple(each for chunk in chunks for each in chunk.logprobs),
             profile=last.profile,
+            reasoning="".join(chunk.reasoning for chunk in chunks),
+            tool_calls=tuple(each for chunk in chunks for each in chunk.tool_calls),
+            prompt_logprobs=chunks[0].prompt_logprobs,
         )
 
     @classmethod

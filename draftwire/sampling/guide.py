@@ -1,4 +1,4 @@
-"""The form that a request asks its answer to take."""
+"""The form that an answer must take."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -28,3 +28,10 @@ class Guide:
             except (TypeError, ValueError, RecursionError) as error:
                 raise RequestError(f"json_schema cannot be written as JSON: {error}") from None
             object.__setattr__(self, "json_schema", text)
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """Made by the verifier, for an answer with reasoning or tool calls. No client can send one."""
+
+    lark: str  # in llguidance's dialect

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from draftwire.sampling.guide import Guide
+from draftwire.sampling.guide import Grammar, Guide
 from draftwire.sampling.settings import Sampling
 
 
@@ -12,6 +12,6 @@ class Rules:
 
     sampling: Sampling = field(default_factory=Sampling)
     sample_index: int = 0
-    guide: Guide | None = None
+    guide: Guide | Grammar | None = None
     end_tokens: frozenset[int] = frozenset()
     min_tokens: int = 0

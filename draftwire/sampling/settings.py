@@ -1,23 +1,32 @@
 """The settings that shape the target's distribution."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from draftwire.errors import require
 
 GREEDY_BELOW = 1e-5
 
 
+class _UnsetFloat(float):
+    """A default, which acts as its number and yet shows that the caller gave none."""
+
+
+class _UnsetInt(int):
+    """The same for an integer."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     """Applied in this order: bias, penalties, temperature, top-k, top-p, min-p."""
 
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
+    temperature: float = _UnsetFloat(1)
+    top_k: int = _UnsetInt(0)
+    top_p: float = _UnsetFloat(1)
+    min_p: float = _UnsetFloat(0)
     seed: int | None = None
-    repetition_penalty: float = 1.0
+    repetition_penalty: float = _UnsetFloat(1)
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
@@ -46,3 +55,12 @@ class Sampling:
     def repeatable(self) -> bool:
         """Whether the answer is fixed by the request, and so is verified by shared noise."""
         return self.greedy or self.seed is not None
+
+
+def given_settings(sampling: Sampling) -> dict[str, Any]:
+    """All but those that were left for a server's defaults to fill."""
+    return {n: v for n, v in vars(sampling).items() if not isinstance(v, _UnsetFloat | _UnsetInt)}
+
+
+def with_defaults(sampling: Sampling, defaults: Sampling) -> Sampling:
+    return replace(defaults, **given_settings(sampling))

@@ -369,6 +369,7 @@ class Open(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     MODE_FIELD_NUMBER: _builtins.int
     PREDICTION_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
     prompt_length: _builtins.int
     """How many of them are the prompt."""
     sample_index: _builtins.int
@@ -379,6 +380,10 @@ class Open(_message.Message):
     """Only sequences with the same salt may share cached prefixes and remembered answers."""
     mode: Global___Mode.ValueType
     """One of the hello's modes."""
+    grammar: _builtins.str
+    """In place of guide, for an answer with reasoning or tool calls: a grammar in llguidance's Lark
+    dialect, which the verifier has already compiled.
+    """
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The committed tokens: the prompt and the answer so far."""
@@ -414,10 +419,11 @@ class Open(_message.Message):
         cache_salt: _builtins.str = ...,
         mode: Global___Mode.ValueType = ...,
         prediction: _abc.Iterable[_builtins.int] | None = ...,
+        grammar: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["guide", b"guide", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "end_tokens", b"end_tokens", "guide", b"guide", "min_tokens", b"min_tokens", "mode", b"mode", "prediction", b"prediction", "prompt_length", b"prompt_length", "sample_index", b"sample_index", "sampling", b"sampling", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "end_tokens", b"end_tokens", "grammar", b"grammar", "guide", b"guide", "min_tokens", b"min_tokens", "mode", b"mode", "prediction", b"prediction", "prompt_length", b"prompt_length", "sample_index", b"sample_index", "sampling", b"sampling", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

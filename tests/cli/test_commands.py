@@ -92,10 +92,10 @@ def test_generates_options_make_up_its_request(tmp_path, monkeypatch):
     monkeypatch.setattr(Client, "stream", lambda _, request: asked.append(request) or [last])
     options = "--stop a --stop b --min-tokens 2 --ignore-eos --repetition-penalty 1.5"
     options += " --presence-penalty -1 --frequency-penalty 2 --raw --address 127.0.0.1:0"
-    files = "--json-schema", str(schema), "--prediction", str(schema)
+    files = "--json-schema", str(schema), "--prediction", str(schema), "--reasoning-effort", "low"
     app(["generate", "hi", *options.split(), *files], standalone_mode=False)
     sampling = Sampling(repetition_penalty=1.5, presence_penalty=-1, frequency_penalty=2)
-    ends = {"stop": ["a", "b"], "min_tokens": 2, "ignore_eos": True}
+    ends = {"stop": ["a", "b"], "min_tokens": 2, "ignore_eos": True, "reasoning_effort": "low"}
     guide = Guide(json_schema=(text := '{"const":\n"é"}\n'))
     assert asked == [Request("hi", sampling=sampling, guide=guide, prediction=text, **ends)]
 

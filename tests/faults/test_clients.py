@@ -121,7 +121,7 @@ async def test_a_fault_off_the_model_thread_is_internal_and_quotes_nothing(zoo, 
     def fail(prompt, *_, **__):
         raise OSError(prompt)
 
-    monkeypatch.setattr("verifier_svc.api.verifier.encode_prompt", fail)
+    monkeypatch.setattr("verifier_svc.api.preparation.require_fit", fail)
     async with running_verifier(zoo.target) as ports, AsyncClient(ports["--port"]) as client:
         with pytest.raises(RequestError, match=r"on this request, with OSError$") as failure:
             await client.generate(Request("swordfish"))

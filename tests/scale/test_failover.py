@@ -54,7 +54,7 @@ def test_an_answer_resumes_from_any_of_its_tokens(zoo, kind):
     second.attach(model_drafter(zoo.draft))
     request = Request(PROMPT, max_tokens=40, **KINDS[kind])
     [whole] = first.run(request)
-    tokens, texts = whole.tokens, [text for step in whole.steps for text in step.texts]
+    tokens, texts = whole.tokens, [each.text for each in whole.pieces]
     rests = second.run(*(replace(request, resume=[tokens[:cut]]) for cut in range(len(tokens))))
     for cut, rest in enumerate(rests):
         assert rest.output == (

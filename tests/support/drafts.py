@@ -181,9 +181,9 @@ def with_mtp(model):
 
 
 @cache
-def family(zoo):
+def family(zoo, **options):
     """One target, and the arguments of `settings_for` for each way to draft for it."""
-    base, near = (zoo.model("glm4_moe", eos_token_id=END, noise=noise) for noise in (0.0, 0.02))
+    base, near = (zoo.model("glm4_moe", eos_token_id=END, noise=e, **options) for e in (0.0, 0.02))
     target = with_mtp(base)
     head = eagle3(target, reduced=False, eagle_aux_hidden_state_layer_ids=[0, 1, 2])
     return target, {

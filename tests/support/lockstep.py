@@ -18,8 +18,10 @@ from draftwire.protocol.speculation import Hello
 from draftwire.sampling.tree import Tree
 from draftwire.settings import ModelSettings
 from verifier_svc.engine.engine import Engine
+from verifier_svc.engine.prompt import Prompt
+from verifier_svc.limits import Limits
 from verifier_svc.loop import EngineLoop
-from verifier_svc.settings import Overlap, VerifierSettings
+from verifier_svc.settings import ChatSettings, Overlap, VerifierSettings
 from verifier_svc.speculation.connection import Dismissal, DrafterConnection
 from verifier_svc.speculation.costs import Costs
 from verifier_svc.speculation.handshake import welcome_of
@@ -90,6 +92,13 @@ def _compiler(name):
     return GrammarCompiler(AutoTokenizer.from_pretrained(name))
 
 
+@cache
+def _chat(name):
+    from verifier_svc.chat.chat import Chat  # and it may have an older transformers
+
+    return Chat(AutoTokenizer.from_pretrained(name), ChatSettings(), Limits())
+
+
 def compiled(runner, guide):
     """A future that is already done."""
     wait([grammar := _compiler(runner.checkpoint.name).compile(guide)])
@@ -149,7 +158,19 @@ class Answer:
 
     @property
     def text(self):
-        return "".join(text for step in self.steps for text in step.texts)
+        return "".join(each.text for each in self.pieces)
+
+    @property
+    def pieces(self):
+        return [piece for step in self.steps for piece in step.pieces]
+
+    @property
+    def reasoning(self):
+        return "".join(each.reasoning for each in self.pieces)
+
+    @property
+    def calls(self):
+        return [(call.name, call.arguments) for each in self.pieces for call in each.calls]
 
     @property
     def scores(self):
@@ -158,7 +179,8 @@ class Answer:
     @property
     def output(self):
         """All that a drafter must not change."""
-        return self.tokens, self.text, self.scores, self.steps[-1].finish_reason
+        parts = self.text, self.reasoning, self.calls, self.usage.reasoning_tokens
+        return self.tokens, parts, self.scores, self.steps[-1].finish_reason
 
     @property
     def usage(self):
@@ -255,20 +277,31 @@ class Lockstep:
         return self.attached[-1]
 
     def submit(self, request, sample_index=0, prediction=()):
-        answer = self._prepare(request, sample_index, prediction)
+        answer = self._answer(self._prompt(request, prediction), request, sample_index)
         self.engine.scheduler.add(answer.sequence)
         return answer
 
     def submit_samples(self, request, prediction=()):
         """All of them, as one call."""
-        answers = [self._prepare(request, each, prediction) for each in range(request.samples)]
+        prompt = self._prompt(request, prediction)
+        answers = [self._answer(prompt, request, each) for each in range(request.samples)]
         self.engine.scheduler.add(*(each.sequence for each in answers))
         return answers
 
-    def _prepare(self, request, sample_index, prediction=()):
-        answer, grammar = Answer(), request.guide and compiled(self.target, request.guide).result()
+    def _prompt(self, request, prediction):
+        prompt, checkpoint = Prompt([*request.prompt], request.guide), self.target.checkpoint
+        if request.is_chat:
+            text, guide, reader = _chat(checkpoint.name).prepare(request)
+            tokens = checkpoint.tokenizer.encode(text, add_special_tokens=False)
+            prompt = Prompt(tokens, guide, reader=reader)
+        prompt.grammar = prompt.guide and compiled(self.target, prompt.guide).result()
+        prompt.prediction = tuple(prediction)
+        return prompt
+
+    def _answer(self, prompt, request, sample_index):
+        answer = Answer()
         answer.sequence = self.engine.new_sequence(
-            request.prompt, request, answer.steps.append, sample_index, grammar, tuple(prediction)
+            prompt, request, answer.steps.append, sample_index
         )
         return answer
 

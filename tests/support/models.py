@@ -66,18 +66,20 @@ def config_of(family, **changes):
     return AutoConfig.for_model(family, **SHAPE | FAMILY_SHAPES.get(family, {}) | changes)
 
 
-def byte_tokenizer(*, reverse=False, template=TEMPLATE):
+def byte_tokenizer(*, reverse=False, template=TEMPLATE, added=(), special=()):
     """One token for each byte, and the special token END, which only a config makes an end."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(
+    whole = PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         eos_token=None,  # saved, so that a family's tokenizer class does not add its own
-        extra_special_tokens=["<end>"],
+        extra_special_tokens=["<end>", *special],
         chat_template=template,
     )
+    whole.add_tokens([*added])
+    return whole
 
 
 def variants(window):
@@ -145,8 +147,11 @@ class Zoo:
         self.target = self.model()
         self.draft = self.model(noise=0.02)
 
-    def model(self, family="llama", *, noise=0.0, dtype=torch.bfloat16, reverse=False, **changes):
-        key = repr((family, noise, dtype, reverse, changes))
+    def model(
+        self, family="llama", *, noise=0.0, dtype=torch.bfloat16, reverse=False, chat=(), **changes
+    ):
+        """`chat` has further arguments of `byte_tokenizer`."""
+        key = repr((family, noise, dtype, reverse, chat, changes))
         if key not in self._saved:
             torch.manual_seed(0)
             model = AutoModelForCausalLM.from_config(config_of(family, **changes))
@@ -163,7 +168,7 @@ class Zoo:
                         table.weight.data *= 10
             self._saved[key] = folder = str(self._folder / f"{family}-{len(self._saved)}")
             model.to(dtype).save_pretrained(folder)
-            byte_tokenizer(reverse=reverse).save_pretrained(folder)
+            byte_tokenizer(reverse=reverse, **dict(chat)).save_pretrained(folder)
         return self._saved[key]
 
 

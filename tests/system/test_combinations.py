@@ -8,11 +8,12 @@ from random import Random
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from draftwire import Guide, Request, Sampling
+from draftwire import Guide, Message, Request, Sampling, Tool
 from draftwire.cache.pages import PagePool
 from draftwire.models.runner import ModelRunner
 from draftwire.settings import ModelSettings
 from tests.support import drafts
+from tests.support.chats import TEMPLATE
 from tests.support.lockstep import Lockstep, fixed, simulate_a_large_target
 from tests.support.models import END
 
@@ -23,10 +24,29 @@ GUIDES = [
     Guide(choice=["yes", "yes, and more", "中文"]),
     Guide(json_schema={"type": "object", "properties": {"a": PAIR}, "required": ["a"]}),
 ]
+CHAT = ("template", TEMPLATE), ("added", ("</think>", "<tool_call>"))
+REASONED, CALLING = END + 1, END + 2  # those two tokens
+ARGUMENTS = {"type": "object", "properties": {"a": {"enum": [1, "é"]}}}
+TOOLS = [Tool("f", strict=True), Tool("g", parameters=ARGUMENTS, strict=True)]
 
 
 def some(rng, **options):
     return {name: rng.choice(values) for name, values in options.items() if rng.random() < 0.35}
+
+
+def as_chat(rng, request):
+    """A random model ends its reasoning, and starts a call, only if those tokens are favoured."""
+    bias = {REASONED: 3.5, CALLING: 3, END: 1}
+    return replace(
+        request,
+        prompt=[Message("user", rng.choice("abc") * rng.choice([1, 6]))],
+        max_tokens=rng.choice([request.max_tokens, CONTEXT, CONTEXT]),
+        sampling=replace(request.sampling, logit_bias=bias),
+        reasoning_effort=rng.choice(["high", "high", "none"]),
+        tools=(tools := rng.choice([TOOLS, TOOLS, TOOLS, []])),
+        tool_choice=rng.choice(["auto", "required", TOOLS[1], "none"]) if tools else "auto",
+        parallel_tool_calls=rng.random() < 0.5,
+    )
 
 
 def draw_request(rng, earlier, plain):
@@ -57,18 +77,21 @@ def draw_request(rng, earlier, plain):
             rng,
             min_tokens=[1, most // 2, most],
             logprobs=[0, 4],
+            prompt_logprobs=[2],
             guide=GUIDES,
             samples=[2, 3],
             cache_salt=["a"],
         ),
     )
-    if not request.guide:
+    if rng.random() < 0.3:
+        request = as_chat(rng, request)
+    elif not request.guide:
         request = replace(request, **some(rng, ignore_eos=[True]))
     # Stops are taken from the answer itself, so that they are met.
     [free] = plain.run(request)
     start = rng.randrange(len(free.text) + 1)
     stops = [[text] for length in (1, 2, 5) if (text := free.text[start : start + length])]
-    ends = [] if request.guide else [rng.choice(free.tokens)]
+    ends = [] if request.guide or request.tools else [rng.choice(free.tokens)]
     return replace(request, **some(rng, stop=stops or [[]], stop_token_ids=[ends]))
 
 
@@ -87,7 +110,7 @@ def holder_of_pages(drafter):
 
 def test_no_method_changes_a_token_text_logprob_or_finish_reason(zoo, monkeypatch):
     simulate_a_large_target(monkeypatch, row=0.01)
-    (name, ways), seen, methods = drafts.family(zoo), Counter(), cycle(drafts.METHODS)
+    (name, ways), seen, methods = drafts.family(zoo, chat=CHAT), Counter(), cycle(drafts.METHODS)
     plain = Lockstep(name, max_context=CONTEXT, prefix_cache=False)
     target = ModelRunner(ModelSettings(name, max_context=CONTEXT))
 
@@ -121,6 +144,7 @@ def test_no_method_changes_a_token_text_logprob_or_finish_reason(zoo, monkeypatc
         assert all(each.pool.available == each.pool.size for each in holders)
         for request, expected, result, is_repeat in runs:
             assert result.output == expected.output
+            assert result.sequence.prompt.scores == expected.sequence.prompt.scores
             if result.usage.accepted_tokens:
                 seen.update(name for name, value in vars(request).items() if value)
                 seen[method] += 1
@@ -131,8 +155,10 @@ def test_no_method_changes_a_token_text_logprob_or_finish_reason(zoo, monkeypatc
                 seen["predicted"] += bool(result.usage.accepted_prediction_tokens)
                 seen["cached"] += bool(result.usage.cached_tokens)
                 seen["met a stop string"] += result.sequence.stops.found
+                seen["called a tool"] += bool(result.calls)
+                seen["went on after reasoning"] += bool(result.reasoning and result.text)
                 seen["met an end token"] += result.tokens[-1] in result.sequence.rules.end_tokens
 
     check()
-    assert len(seen) == 20 + len(drafts.METHODS)
+    assert len(seen) == 27 + len(drafts.METHODS)
     assert min(seen.values()) >= 5, seen

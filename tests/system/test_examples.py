@@ -19,7 +19,7 @@ async def examples(zoo, monkeypatch):
     """Gives a page's blocks in one language, aimed at this test's verifier."""
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     async with (
-        running_verifier(zoo.model(eos_token_id=END), max_context=400) as ports,
+        running_verifier(zoo.model(eos_token_id=END), max_context=1000) as ports,
         running_drafter(zoo.draft, ports["--draft-port"]),
     ):
         ours = {"127.0.0.1:50051": ports["--port"], "127.0.0.1:8000": ports["--http-port"]}
@@ -33,8 +33,14 @@ async def examples(zoo, monkeypatch):
 
 async def test_the_python_examples_run(examples, capsys):
     blocks = examples("docs/api.md", "python") + examples("README.md", "python")
-    shown = [r"(\{'name': .*){3}", r"max_context=400.*\[b", r"total_tokens=\d+"]
-    shown += [r"^\d+ [1-9]\d*$", "."]
+    blocks += examples("docs/tools.md", "python")
+    shown = [r"(\{'name': .*){3}", r"max_context=1000.*\[b", r"total_tokens=\d+"]
+    shown += [
+        r"^\d+ [1-9]\d*$",
+        ".",
+        r"get_weather \{'city': '(Oslo|Lima)'\}",
+        "tool_calls .*get_time",
+    ]
     for block, expected in zip(blocks, shown, strict=True):
         capsys.readouterr()
         await asyncio.to_thread(exec, block, {})
@@ -45,6 +51,6 @@ async def test_the_python_examples_run(examples, capsys):
 async def test_the_grpcurl_examples_run(examples):
     [block] = examples("docs/api.md", "sh")
     output = await asyncio.to_thread(subprocess.check_output, ["sh", "-ec", block], text=True)
-    assert '"max_context": 400' in output
+    assert '"max_context": 1000' in output
     assert "".join(re.findall('"text": "(.*)"', output)) in ("Yes", "No")
     assert "FINISH_REASON_STOP" in output

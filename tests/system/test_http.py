@@ -74,14 +74,14 @@ async def fetch(method, url, data=None, headers=None):
 async def test_a_chat_gives_what_grpc_gives_whole_and_streamed(served):
     shared = {"temperature": 0.9, "top_p": 0.9, "presence_penalty": 1, "frequency_penalty": 0.5}
     ours = {"top_k": 50, "min_p": 0.01, "repetition_penalty": 1.2}
-    sampling = Sampling(seed=2**64 - 1, logit_bias={70: 3}, **shared, **ours)
+    sampling = Sampling(seed=2**64 - 2, logit_bias={70: 3}, **shared, **ours)
     turns = [Message("system", "a\nb"), Message("user", "é🙂")]
     request = Request(turns, max_tokens=30, sampling=sampling, samples=2, logprobs=2, stop="gg")
     expected = await served.grpc.generate_all(request)
 
     parts = [{"type": "text", "text": text} for text in "ab"]
     messages = [{"role": "developer", "content": parts}, {"role": "user", "content": "é🙂"}]
-    fields = {"seed": -1, "logit_bias": {"70": 3}, "extra_body": ours, "stop": "gg", **shared}
+    fields = {"seed": -2, "logit_bias": {"70": 3}, "extra_body": ours, "stop": "gg", **shared}
     fields |= {"n": 2, "max_completion_tokens": 30, "logprobs": True, "top_logprobs": 2}
     whole = await served.chat(messages, **fields)
     type(whole).model_validate(whole.to_dict())
@@ -129,12 +129,12 @@ async def test_a_prediction_is_followed_and_counted_whole_in_parts_and_over_grpc
         for salt, content in (("whole", edited), ("parts", parts)):
             same, usage = await chat(salt, prediction={"type": "content", "content": content})
             assert same == text
-            assert [*usage["completion_tokens_details"].values()] == [100, 3]
+            assert [*usage["completion_tokens_details"].values()] == [100, 3, 0]
             counts = usage["speculation"]
             assert counts["accepted_tokens"] > 50
             assert counts["steps"] + counts["accepted_tokens"] == 100
         same, usage = await chat("long", prediction={"type": "content", "content": text * 400})
-        assert (same, [*usage["completion_tokens_details"].values()]) == (text, [0, 0])
+        assert (same, [*usage["completion_tokens_details"].values()]) == (text, [0, 0, 0])
 
         sampling = Sampling(seed=1, logit_bias=letters)
         request = Request([Message(**HI[0])], max_tokens=100, sampling=sampling, prediction=edited)
@@ -203,19 +203,42 @@ async def test_values_that_clients_send_for_nothing_special_are_accepted(served)
     assert (reply.usage.completion_tokens, reply.choices[0].logprobs) == (40, None)
 
 
+async def test_a_seed_of_minus_one_is_none(served):
+    replies = [await served.complete("a", seed=-1) for _ in range(4)]
+    assert len({each.choices[0].text for each in replies}) > 1
+
+
 def schema(definition):
     return {"type": "json_schema", "json_schema": {"name": "n", "schema": definition}}
 
 
-TOOL = {"type": "function", "function": {"name": "f"}}
+def tool(**fields):
+    return {"type": "function", "function": {"name": "f"} | fields}
+
+
+TOOL, UNIQUE = tool(), tool(name="g", parameters={"properties": {"a": {"uniqueItems": True}}})
+CALLED_BADLY = {"role": "assistant", "tool_calls": [tool(arguments="{")]}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 BAD_CHATS = [
-    ("tools: this field is not supported", {"tools": [TOOL]}),
-    ("tool_choice: this field is not supported", {"tool_choice": "required"}),
-    ("reasoning_effort: this field is not supported", {"reasoning_effort": "low"}),
+    ("tools: 'f': another tool has the same name", {"tools": [TOOL, TOOL]}),
+    ("tools: 'a b': its name must be", {"tools": [tool(name="a b")]}),
+    ("tools: 'f': its parameters must be", {"tools": [tool(parameters={"type": "string"})]}),
+    ("tools: 'f': its properties must be", {"tools": [tool(parameters={"properties": {"a": 1}})]}),
+    ("tools: 'f': its required must be", {"tools": [tool(parameters={"required": "a"})]}),
+    ("tools: 'g': .*uniqueItems", {"tools": [TOOL, UNIQUE], "tool_choice": "required"}),
+    ("tools: the length of 'f' .*--max-tool-length", {"tools": [tool(description="a" * 200_000)]}),
+    ("tools.0.function.parameters: .*in the tool 'f'", {"tools": [tool(parameters="{}")]}),
+    ("tools.1.type: .*in the tool 'g'", {"tools": [TOOL, {"type": "custom", "name": "g"}]}),
+    ("number of tools must be at most 512 .--max-tools", {"tools": [TOOL] * 513}),
+    ("tool_choice is required, and there are no tools", {"tool_choice": "required"}),
+    ("tool_choice names 'g'", {"tools": [TOOL], "tool_choice": tool(name="g")}),
+    ("tool_choice: it must be auto, none", {"tools": [TOOL], "tool_choice": "f"}),
+    ("arguments of the call of 'f' cannot be read", {"messages": [*HI, CALLED_BADLY]}),
+    ("cannot set chat_template", {"extra_body": {"chat_template_kwargs": {"chat_template": "a"}}}),
+    ("add_generation_prompt: it must differ", {"extra_body": {"add_generation_prompt": False}}),
     ("temprature: this field is not supported", {"extra_body": {"temprature": 0}}),
-    ("messages.0.name: this field", {"messages": [HI[0] | {"name": "n"}]}),
-    ("messages.0.role", {"messages": [{"role": "tool", "content": "a"}]}),
+    ("messages.0.nmae: this field", {"messages": [HI[0] | {"nmae": "n"}]}),
+    ("messages.0.role", {"messages": [{"role": "robot", "content": "a"}]}),
     ("messages.0.content.0.type", {"messages": [{"role": "user", "content": [IMAGE]}]}),
     ("messages: List should have", {"messages": []}),
     ("temperature must be", {"temperature": -1}),
@@ -232,7 +255,7 @@ BAD_CHATS = [
     ("context of 2048", {"messages": [{"role": "user", "content": "a" * 2048}]}),
 ]
 BAD_COMPLETIONS = [
-    ("echo: this field is not supported", "a", {"echo": True}),
+    ("max_tokens must be", "a", {"max_tokens": 0}),
     ("suffix: this field is not supported", "a", {"suffix": "b"}),
     ("best_of: this field is not supported", "a", {"best_of": 2}),
     ("logprobs must be", "a", {"logprobs": 21}),

@@ -56,6 +56,13 @@ def test_a_space_after_a_special_token_is_kept():
     assert "".join(streamed(PIECES, [0], [3, 0, 3])) == "a a"
 
 
+@pytest.mark.parametrize("prompt", [[2, 0], [2, *[0] * 20], [0, 0]], ids=str)
+def test_an_answer_joins_a_prompt_that_ends_in_a_special_token(prompt):
+    before, whole = (PIECES.decode(e, skip_special_tokens=True) for e in (prompt, [*prompt, 3]))
+    assert before + "".join(streamed(PIECES, prompt, [3])) == whole
+    assert TextStream(PIECES, prompt, joins=False).push(3) == "a"
+
+
 def test_a_guided_answer_keeps_its_first_space():
     assert [TextStream(PIECES, [0], verbatim=each).push(3) for each in (False, True)] == ["a", " a"]
 

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
-from draftwire.errors import RequestError, first_line
+from draftwire.errors import PromptTooLongError, RequestError
 from draftwire.protocol.generation import Message
+from verifier_svc.chat.history import as_json
+from verifier_svc.chat.template import ChatTemplate
 from verifier_svc.limits import require_tokens
 
 
@@ -14,34 +16,38 @@ def encode_prompt(
     *,
     vocab_size: int,
     max_context: int,
-    max_tokens: int | None = None,
 ) -> list[int]:
-    most = min(max_context - 1, max_tokens or max_context)
+    """As a verifier with no options does, for a request with no tools."""
     if isinstance(prompt, str):
-        tokens = _encode(prompt, tokenizer, most, add_special_tokens=True)
+        tokens = encode_text(prompt, tokenizer, max_context, add_special_tokens=True)
     elif prompt and isinstance(prompt[0], Message):
-        text = _apply_template(cast(Sequence[Message], prompt), tokenizer)
-        tokens = _encode(text, tokenizer, most, add_special_tokens=False)
+        text = ChatTemplate(tokenizer).render(as_json(cast(Sequence[Message], prompt)))
+        tokens = encode_text(text, tokenizer, max_context, add_special_tokens=False)
     else:
         tokens = list(cast(Sequence[int], prompt))
+    require_fit(tokens, vocab_size, max_context=max_context)
+    return tokens
+
+
+def require_fit(
+    tokens: list[int], vocab_size: int, *, max_context: int, max_tokens: int | None = None
+) -> None:
+    most = min(max_context - 1, max_tokens or max_context)
     if not tokens:
         raise RequestError("the prompt is empty")
     if len(tokens) > most:
         limit = "--max-prompt-tokens" if most == max_tokens else f"the context of {max_context}"
-        raise RequestError(
-            f"the prompt has at least {len(tokens)} tokens, and {limit} allows {most}"
-        )
+        raise PromptTooLongError(f"it has at least {len(tokens)} tokens, and {limit} allows {most}")
     require_tokens("the prompt", tokens, vocab_size)
-    return tokens
 
 
 def encode_prediction(text: str, tokenizer: Any, *, vocab_size: int, most: int) -> tuple[int, ...]:
     """It cannot change the answer, so one that is too long is ignored and not refused."""
-    tokens = _encode(text, tokenizer, most, add_special_tokens=False) if text else []
+    tokens = encode_text(text, tokenizer, most, add_special_tokens=False) if text else []
     return tuple(each for each in tokens if each < vocab_size) if len(tokens) <= most else ()
 
 
-def _encode(text: str, tokenizer: Any, most: int, **options: bool) -> list[int]:
+def encode_text(text: str, tokenizer: Any, most: int, **options: bool) -> list[int]:
     """The text's tokens, or only those of a start that is far beyond `most` already.
 
     A cut may break a long token into hundreds, which the margin allows for.
@@ -53,17 +59,3 @@ def _encode(text: str, tokenizer: Any, most: int, **options: bool) -> list[int]:
         if end >= len(text) or len(tokens) > enough:
             return tokens
         end *= 4
-
-
-def _apply_template(messages: Sequence[Message], tokenizer: Any) -> str:
-    if not tokenizer.chat_template:
-        raise RequestError("this model has no chat template: send a plain prompt (--raw)")
-    if not all(message.role for message in messages):
-        raise RequestError("every message needs a role")
-    fields = [vars(message) for message in messages]
-    try:
-        return str(
-            tokenizer.apply_chat_template(fields, add_generation_prompt=True, tokenize=False)
-        )
-    except Exception as error:  # a template is a program, and may fail in any way
-        raise RequestError(f"the chat template refused the messages: {first_line(error)}") from None

@@ -11,15 +11,20 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from draftwire.errors import ProtocolError, RequestError
+from draftwire.protocol.generation import Request
 from draftwire.protocol.speculation import VerifierEvent
 from draftwire.protocol.wire import speculation as wire
 from draftwire.protocol.wire.generation import decode_request, encode_chunk, encode_model_info
 from draftwire.serving.model_thread import sender_to
 from draftwire.v1.generation_pb2 import (
+    DetokenizeRequest,
+    DetokenizeResponse,
     GenerateRequest,
     GenerateResponse,
     GetModelInfoRequest,
     GetModelInfoResponse,
+    TokenizeRequest,
+    TokenizeResponse,
 )
 from draftwire.v1.generation_pb2_grpc import GenerationServiceServicer
 from draftwire.v1.speculation_pb2 import SpeculateRequest
@@ -47,11 +52,13 @@ class GenerationServicer(GenerationServiceServicer):
             with self._calls.answering(headers, chat=bool(request.messages)) as call:
                 context.set_trailing_metadata([(ID_HEADER, call.id)])
                 verifier = require_loaded(self._loaded)
-                verifier.limits.require("messages", len(request.messages), "max_messages")
-                asked = await asyncio.to_thread(decode_request, request)
+                asked = await _decoded(request, verifier)
                 async with aclosing(verifier.generate(call, asked)) as chunks:
                     async for chunk in chunks:
-                        yield encode_chunk(chunk)
+                        if chunk.prompt_logprobs:  # these may take seconds
+                            yield await asyncio.to_thread(encode_chunk, chunk)
+                        else:
+                            yield encode_chunk(chunk)
         except RequestError as error:
             await context.abort(error.code, str(error))
 
@@ -64,6 +71,42 @@ class GenerationServicer(GenerationServiceServicer):
             return encode_model_info(require_loaded(self._loaded).info)
         except RequestError as error:
             await context.abort(error.code, str(error))
+
+    async def Tokenize(
+        self,
+        request: TokenizeRequest,
+        context: grpc.aio.ServicerContext[TokenizeRequest, TokenizeResponse],
+    ) -> TokenizeResponse:
+        try:
+            verifier = require_loaded(self._loaded)
+            tokens = await verifier.preparer.tokenize(
+                await _decoded(request.request, verifier),
+                add_special_tokens=request.add_special_tokens
+                or not request.HasField("add_special_tokens"),
+            )
+            return TokenizeResponse(token_ids=tokens)
+        except RequestError as error:
+            await context.abort(error.code, str(error))
+
+    async def Detokenize(
+        self,
+        request: DetokenizeRequest,
+        context: grpc.aio.ServicerContext[DetokenizeRequest, DetokenizeResponse],
+    ) -> DetokenizeResponse:
+        try:
+            preparer = require_loaded(self._loaded).preparer
+            return DetokenizeResponse(text=await preparer.detokenize(request.token_ids))
+        except RequestError as error:
+            await context.abort(error.code, str(error))
+
+
+async def _decoded(request: GenerateRequest, verifier: Verifier) -> Request:
+    """Its lists are counted first, since a long one is slow to convert."""
+    verifier.limits.require("messages", len(request.messages), "max_messages")
+    calls = sum(len(each.tool_calls) for each in request.messages)
+    verifier.limits.require("messages", len(request.messages) + calls, "max_messages")
+    verifier.limits.require("the number of tools", len(request.tools), "max_tools")
+    return await asyncio.to_thread(decode_request, request)
 
 
 class SpeculationServicer:

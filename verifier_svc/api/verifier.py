@@ -1,7 +1,7 @@
 """The event loop's side of a loaded verifier: the one path that every request takes."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -11,17 +11,17 @@ import grpc
 
 from draftwire.errors import RequestError, internal_error
 from draftwire.protocol.generation import Chunk, Logprob, ModelInfo, Request
-from draftwire.sampling.grammar.compiler import GrammarCompiler
-from draftwire.sampling.guide import Guide
+from draftwire.sampling.settings import with_defaults
 from draftwire.serving.model_thread import Mailbag, ModelThread
 from verifier_svc.api.admission import Admission, Event, Inbox
-from verifier_svc.api.prompts import encode_prediction, encode_prompt
+from verifier_svc.api.defaults import suggested_sampling
+from verifier_svc.api.preparation import Preparer
+from verifier_svc.engine.prompt import Prompt
 from verifier_svc.engine.sequence import Sequence, StepOutput
 from verifier_svc.engine.text import piece_of
-from verifier_svc.limits import Limits
+from verifier_svc.settings import VerifierSettings
 
 if TYPE_CHECKING:
-    from draftwire.sampling.grammar.state import GrammarState
     from verifier_svc.loop import EngineLoop
     from verifier_svc.telemetry.calls import Call
 
@@ -33,21 +33,22 @@ class Verifier:
         thread: ModelThread,
         mailbag: Mailbag,
         admission: Admission,
-        limits: Limits,
+        settings: VerifierSettings,
     ) -> None:
         self.engine, self.drafters, target = loop.engine, loop.drafters, loop.engine.target
-        self.thread, self.admission, self.limits = thread, admission, limits
+        self.thread, self.admission, self.limits = thread, admission, settings.limits
         self._mailbag, self.engine.on_streamed = mailbag, mailbag.send
-        self._tokenizer = target.checkpoint.tokenizer
-        self._grammars = GrammarCompiler(self._tokenizer)
-        self._piece = cache(partial(piece_of, self._tokenizer))
+        checkpoint, self.tokenizer = target.checkpoint, target.checkpoint.tokenizer
+        self._piece = cache(partial(piece_of, self.tokenizer))
+        self._defaults = suggested_sampling(checkpoint) if settings.generation_config else None
         self.info = ModelInfo(
-            name=target.checkpoint.name,
+            name=settings.served_name,
             vocab_size=target.vocab_size,
             max_context=target.max_context,
-            eos_token_ids=tuple(sorted(target.checkpoint.eos_tokens)),
-            has_chat_template=bool(self._tokenizer.chat_template),
+            eos_token_ids=tuple(sorted(checkpoint.eos_tokens)),
+            has_chat_template=bool(settings.chat.chat_template or self.tokenizer.chat_template),
         )
+        self.preparer = Preparer(self.tokenizer, self.info, settings, admission.hold_for)
 
     async def generate(self, call: "Call", *requests: Request) -> AsyncGenerator[Chunk]:
         """Streams the requests' samples, numbered through. Closing it frees them on both services.
@@ -57,6 +58,7 @@ class Verifier:
         samples, scheduler = sum(each.samples for each in requests), self.engine.scheduler
         self.limits.require("samples", samples, "max_samples")
         sequences: list[Sequence] = []
+        prompt_logprobs = cache(self._prompt_logprobs)  # a prompt's samples share them
 
         def end() -> None:
             for sequence in tuple(sequences):
@@ -66,7 +68,7 @@ class Verifier:
         inbox = Inbox(lambda paused: self.thread.call(scheduler.set_paused, sequences, paused), end)
         # An API may handle a failure itself, in the middle of a stream.
         with call.noting_failure(), _as_internal(), self.admission.admitting(inbox, samples):
-            sequences += await self._prepare_all(requests, partial(self._mailbag.add, inbox.put))
+            sequences += await self._prepare(requests, partial(self._mailbag.add, inbox.put))
             unfinished = sum(not each.ended for each in sequences)
             call.follow(sequences, self.thread.call)
             self.thread.call(scheduler.add, *sequences)
@@ -76,63 +78,35 @@ class Verifier:
                     if isinstance(step, RequestError):
                         raise step
                     call.on_output(index, step)
-                    for chunk in self._chunks(index, sequences[index], step):
-                        yield chunk
+                    sequence, scores = sequences[index], tuple[Logprob, ...]()
+                    if sequence.scores_prompt and step.usage.steps == 1:
+                        scores = await asyncio.to_thread(prompt_logprobs, sequence.prompt)
+                    for chunk in self._chunks(index, sequence, step):
+                        yield replace(chunk, prompt_logprobs=scores) if scores else chunk
+                        scores = ()
                     unfinished -= bool(step.finish_reason)
             finally:
                 end()
 
-    async def _prepare_all(
-        self, requests: Iterable[Request], send: Callable[[Event], object]
-    ) -> list[Sequence]:
-        sequences: list[Sequence] = []
-        encode = partial(
-            encode_prediction,
-            tokenizer=self._tokenizer,
-            vocab_size=self.info.vocab_size,
-            most=self.limits.max_prediction_tokens,
-        )
-        encode_once = cache(encode)  # the prompts of a call share one prediction
-        for request in requests:
-            sequences += await self._prepare(request, len(sequences), send, encode_once)
-        return sequences
-
-    async def _compile(self, guide: Guide) -> "GrammarState":
-        compiled = asyncio.wrap_future(self._grammars.compile(guide))
-        try:
-            return await asyncio.shield(compiled)  # other calls may share it
-        except asyncio.CancelledError:
-            self.admission.hold_for(compiled)
-            raise
-
     async def _prepare(
-        self,
-        request: Request,
-        first: int,
-        send: Callable[[Event], object],
-        encode: Callable[[str], tuple[int, ...]],
+        self, requests: tuple[Request, ...], send: Callable[[Event], object]
     ) -> list[Sequence]:
-        await asyncio.to_thread(self.limits.check, request)
-        grammar = await self._compile(request.guide) if request.guide else None
+        if defaults := self._defaults:
+            requests = (
+                *(replace(e, sampling=with_defaults(e.sampling, defaults)) for e in requests),
+            )
+        prompts = await self.preparer.prepare(requests)
 
         def emit(index: int, step: StepOutput | RequestError) -> None:
-            send((first + index, step))
+            send((index, step))
 
         def samples() -> list[Sequence]:
-            prompt = encode_prompt(
-                request.prompt,
-                self._tokenizer,
-                vocab_size=self.info.vocab_size,
-                max_context=self.info.max_context,
-                max_tokens=self.limits.max_prompt_tokens,
-            )
-            prediction = encode(request.prediction)
-            return [
-                self.engine.new_sequence(
-                    prompt, request, partial(emit, index), index, grammar, prediction
-                )
-                for index in range(request.samples)
-            ]
+            sequences: list[Sequence] = []
+            for request, prompt in zip(requests, prompts, strict=True):
+                for sample in range(request.samples):
+                    own = partial(emit, len(sequences))
+                    sequences.append(self.engine.new_sequence(prompt, request, own, sample))
+            return sequences
 
         return await asyncio.to_thread(samples)
 
@@ -142,8 +116,11 @@ class Verifier:
         for start, end in ((0, step.accepted), (step.accepted, count)):
             if start == end:
                 continue
+            texts, reasonings, calls = zip(*step.pieces[start:end], strict=True)
             chunk = Chunk(
-                text="".join(step.texts[start:end]),
+                text="".join(texts),
+                reasoning="".join(reasonings),
+                tool_calls=sum(calls, ()),
                 token_ids=step.tokens[start:end],
                 from_draft=end == step.accepted,
                 sample_index=index,
@@ -164,6 +141,10 @@ class Verifier:
                     prompt_token_ids=tuple(sequence.tokens[:echoed]),
                 )
             yield chunk
+
+    def _prompt_logprobs(self, prompt: Prompt) -> tuple[Logprob, ...]:
+        pairs = zip(prompt.tokens, [(0.0, []), *prompt.scores], strict=True)
+        return tuple(self._logprob(token, *score) for token, score in pairs)
 
     def _logprob(self, token: int, logprob: float, top: list[tuple[int, float]]) -> Logprob:
         others = tuple(self._logprob(*each, []) for each in top)

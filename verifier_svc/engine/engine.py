@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from random import Random
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import grpc
 from torch import AcceleratorError, Tensor
@@ -20,15 +20,13 @@ from draftwire.sampling.rules import Rules
 from draftwire.sampling.tree import ROOT, Tree
 from draftwire.sampling.verification import NO_TOKEN, Draw, Outcome
 from verifier_svc.engine.features import FeatureStore
+from verifier_svc.engine.prompt import Prompt
 from verifier_svc.engine.scheduler import Batch, Scheduler
 from verifier_svc.engine.sequence import Commit, Emit, Sequence, Verdict
 from verifier_svc.engine.steps import Step
 from verifier_svc.engine.text import StopFinder, TextStream
 from verifier_svc.limits import require_tokens
 from verifier_svc.settings import VerifierSettings
-
-if TYPE_CHECKING:
-    from draftwire.sampling.grammar.state import GrammarState
 
 log = logging.getLogger(__name__)
 
@@ -54,32 +52,34 @@ class Engine:
         self.on_streamed: Callable[[], object] = lambda: None  # after each round of `emit` calls
 
     def new_sequence(
-        self,
-        prompt: list[int],
-        request: Request,
-        emit: Emit,
-        sample_index: int = 0,
-        grammar: "GrammarState | None" = None,
-        prediction: tuple[int, ...] = (),
+        self, prompt: Prompt, request: Request, emit: Emit, sample_index: int = 0
     ) -> Sequence:
-        """`grammar` is the request's guide, compiled, and `prediction` its prediction's tokens."""
-        tokens, limit = list(prompt), self.target.max_context
-        rules = self._rules(request, sample_index)
+        tokens, length, limit = [*prompt.tokens], len(prompt.tokens), self.target.max_context
+        rules = self._rules(request, prompt, sample_index)
+        received = request.resume[sample_index] if request.resume else ()
+        stream = TextStream(
+            self.target.checkpoint.tokenizer,
+            tokens,
+            verbatim=bool(request.guide),
+            joins=request.continue_final_message or not request.is_chat,
+        )
         sequence = Sequence(
             tokens=tokens,
-            max_length=min(limit, len(prompt) + (request.max_tokens or limit)),
+            max_length=min(limit, length + (request.max_tokens or limit)),
             request=request,
+            prompt=prompt,
             rules=rules,
-            processor=LogitsProcessor(rules, tokens, len(prompt), grammar),
+            processor=LogitsProcessor(rules, tokens, length, prompt.grammar),
             key=self._random.getrandbits(64),
             table=PageTable(self.target.pool, request.cache_salt),
-            text=TextStream(self.target.checkpoint.tokenizer, prompt, verbatim=bool(grammar)),
+            reader=prompt.reader(stream),
             stops=StopFinder(request.stop),
             emit=emit,
-            usage=Usage(prompt_tokens=len(prompt)),
-            prediction=Prediction(prediction, tokens, len(prompt)) if prediction else None,
+            usage=Usage(prompt_tokens=length),
+            prediction=Prediction(prompt.prediction, tokens, length) if prompt.prediction else None,
+            scores_prompt=request.prompt_logprobs is not None and not received,
         )
-        if received := request.resume and request.resume[sample_index]:
+        if received:
             require_tokens("resume", received, self.target.vocab_size)
             sequence.resume(received)
         return sequence
@@ -98,6 +98,9 @@ class Engine:
         if self.features.layers:
             self.features.write(batch.spans, self.target.aux_states())
         self.stream()
+        for sequence, row, tokens in batch.scored:
+            rows, alternatives = logits[row : row + len(tokens)], sequence.request.prompt_logprobs
+            sequence.prompt.scores += score(rows, tokens, alternatives or 0)
         outcomes = self._verify(batch, logits)
         step.forwarded, step.verified = forward_end(), time.perf_counter()
         _add_to_profiles(batch.decoding, step, previous)
@@ -218,18 +221,19 @@ class Engine:
         self.scheduler.end(sequence)
         return internal_error(error)
 
-    def _rules(self, request: Request, sample_index: int) -> Rules:
+    def _rules(self, request: Request, prompt: Prompt, sample_index: int) -> Rules:
         require_tokens("stop_token_ids", request.stop_token_ids, self.target.vocab_size)
         require_tokens("logit_bias", request.sampling.logit_bias, self.target.vocab_size)
         own = () if request.ignore_eos else self.target.checkpoint.eos_tokens
         ends = frozenset({*own, *request.stop_token_ids})
-        if request.guide and not ends:
+        if prompt.guide and not ends:
             cause = "ignore_eos is set" if request.ignore_eos else "this model has none"
-            raise RequestError(f"a guide needs an end token, and {cause}: give stop_token_ids")
+            what = "a guide" if request.guide else "a tool call that follows its schema"
+            raise RequestError(f"{what} needs an end token, and {cause}: give stop_token_ids")
         return Rules(
             sampling=request.sampling,
             sample_index=sample_index,
-            guide=request.guide,
+            guide=prompt.guide,
             end_tokens=ends,
             min_tokens=request.min_tokens,
         )

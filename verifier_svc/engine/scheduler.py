@@ -4,7 +4,8 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate, islice
+from itertools import islice
+from typing import NamedTuple
 
 from draftwire.cache.pages import Move
 from draftwire.cache.prefill import share_chunk
@@ -14,6 +15,7 @@ from verifier_svc.engine.fairness import Shares, prefill_order
 from verifier_svc.engine.sequence import Sequence, SequenceStatus, Verdict
 
 MOST_OVERTAKEN = 16  # times, while it waits for pages
+MOST_SCORED = 128  # rows of prompts that give logits in one pass, which bounds their memory
 
 
 @dataclass(frozen=True)
@@ -27,17 +29,23 @@ class Load:
     groups: int = 1  # the sequences alternate, in so many passes
 
 
+class Scored(NamedTuple):
+    """Rows of a prompt whose logits score the tokens after them."""
+
+    sequence: Sequence
+    first_row: int  # of the logits
+    tokens: list[int]
+
+
 @dataclass
 class Batch:
     spans: list[Span] = field(default_factory=list)
     # Those whose span reaches the root, in the order of their logits.
     decoding: list[Sequence] = field(default_factory=list)
+    roots: list[int] = field(default_factory=list)  # the row of each root. Its nodes' rows follow.
+    scored: list[Scored] = field(default_factory=list)
     prefill_rows: int = 0
-
-    @property
-    def roots(self) -> list[int]:
-        """For each decoding sequence, the row of its root's logits. Its nodes' rows follow."""
-        return [0, *accumulate(1 + len(each.tree) for each in self.decoding)][:-1]
+    logit_rows: int = 0
 
 
 class Scheduler:
@@ -124,17 +132,28 @@ class Scheduler:
         """
         batch, self._last_group = Batch(), set(group)
         order = prefill_order({each: _rows_to_prefill(each) for each in group})
-        for sequence, rows, is_whole in share_chunk(order, _rows_to_prefill, self._prefill_chunk):
-            table, tree = sequence.table, sequence.tree
+        room = MOST_SCORED
+
+        def wanted(sequence: Sequence) -> int:
+            rows = _rows_to_prefill(sequence)
+            return rows - max(0, sequence.unscored - room) if sequence.unscored else rows
+
+        for sequence, rows, _ in share_chunk(order, wanted, self._prefill_chunk):
+            table, tree, is_whole = sequence.table, sequence.tree, rows == sequence.pending - 1
+            if not (rows or is_whole):
+                continue
             tokens = sequence.tokens[table.length : table.length + rows + is_whole]
+            scored = _score(batch, sequence, table.length + rows) if sequence.unscored else 0
+            room -= scored
             if is_whole:
                 nodes = zip(tree.parents, tree.tokens, strict=True)
-                batch.spans.append(table.extend(tokens, nodes, logit_rows=1 + len(tree)))
+                span = table.extend(tokens, nodes, logit_rows=scored + 1 + len(tree))
                 batch.decoding.append(sequence)
-            elif rows:
-                batch.spans.append(table.extend(tokens, logit_rows=0))
+                batch.roots.append(batch.logit_rows + scored)
             else:
-                continue
+                span = table.extend(tokens, logit_rows=scored)
+            batch.spans.append(span)
+            batch.logit_rows += span.logit_rows
             batch.prefill_rows += rows
             sequence.started_at = sequence.started_at or time.perf_counter()
         return batch
@@ -219,6 +238,15 @@ def _rows_to_prefill(sequence: Sequence) -> int:
         return 0
     sequence.reuse_prefix()
     return sequence.pending - 1
+
+
+def _score(batch: Batch, sequence: Sequence, end: int) -> int:
+    """Takes on the prompt's rows before `end` that no sample has yet. Gives their number."""
+    prompt = sequence.prompt
+    if tokens := prompt.tokens[prompt.scored + 1 : end + 1]:
+        batch.scored.append(Scored(sequence, batch.logit_rows, tokens))
+        prompt.scored = end
+    return len(tokens)
 
 
 def _reserve(sequence: Sequence, nodes: int = 0) -> bool:

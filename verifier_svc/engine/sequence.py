@@ -14,8 +14,9 @@ from draftwire.sampling.prediction import Prediction
 from draftwire.sampling.processors import LogitsProcessor, Score
 from draftwire.sampling.rules import Rules
 from draftwire.sampling.tree import Tree
+from verifier_svc.engine.prompt import Prompt
 from verifier_svc.engine.steps import Step
-from verifier_svc.engine.text import StopFinder, TextStream
+from verifier_svc.engine.text import Piece, Reader, StopFinder
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class StepOutput:
     """The tokens that one step committed. The first `accepted` came from the draft."""
 
     tokens: tuple[int, ...]
-    texts: tuple[str, ...]  # what each token let through
+    pieces: tuple[Piece, ...]  # one for each token
     accepted: int
     finish_reason: FinishReason | None
     usage: Usage
@@ -37,7 +38,7 @@ class Commit(NamedTuple):
     tokens: tuple[int, ...]
     accepted: int
     finish_reason: FinishReason | None
-    texts: tuple[str, ...] | None
+    pieces: tuple[Piece, ...] | None
     scores: tuple[Score, ...] = ()
 
 
@@ -79,15 +80,17 @@ class Sequence:
     tokens: list[int]
     max_length: int
     request: Request
+    prompt: Prompt
     rules: Rules
     processor: LogitsProcessor
     key: int  # the randomness of an unseeded request, which no drafter may learn
     table: PageTable
-    text: TextStream
+    reader: Reader
     stops: StopFinder
     emit: Emit
     usage: Usage
     prediction: Prediction | None = None
+    scores_prompt: bool = False  # its client is owed the prompt's logprobs
     status: SequenceStatus = SequenceStatus.WAITING
     draft: Draft | None = None
     budget: int = 0  # above 0 from when a tree is asked for until its step
@@ -121,6 +124,11 @@ class Sequence:
         """The longest path that could still be used: every step adds a token of its own."""
         return self.max_length - len(self.tokens) - 1
 
+    @property
+    def unscored(self) -> int:
+        """How many rows of its prompt must still give logits."""
+        return self.scores_prompt and len(self.prompt.tokens) - 1 - self.prompt.scored
+
     def resume(self, tokens: Iterable[int]) -> None:
         """Goes over the tokens that its client has, and so holds back the text that was held then.
 
@@ -139,22 +147,23 @@ class Sequence:
     def reuse_prefix(self) -> None:
         """Takes what the cache has. After a preemption, that is its own work and is not counted."""
         counted = self.usage.cached_tokens if self.table.length else 0
-        cached = min(counted + self.table.reuse(self.tokens), self.usage.prompt_tokens)
+        known = self.tokens[: self.prompt.scored + 1] if self.unscored else self.tokens
+        cached = min(counted + self.table.reuse(known), self.usage.prompt_tokens)
         if not self.preempted and cached != self.usage.cached_tokens:
             self.usage = replace(self.usage, cached_tokens=cached)
 
     def commit(self, path: tuple[int, ...], token: int | None) -> Commit:
         """Appends the accepted path and the target's token, if any, until the answer ends."""
         nodes, usage, start = self.tree.tokens, self.usage, len(self.tokens)
-        texts: list[str] = []
+        pieces: list[Piece] = []
         reason: FinishReason | None = None
         for each in (*[nodes[node] for node in path], token):
             if reason or each is None:
                 break
             reason = self._append(each)
             if self.request.stop:
-                text, reason = self._read(each, reason)
-                texts.append(text)
+                piece, reason = self._read(each, reason)
+                pieces.append(piece)
         tokens = tuple(self.tokens[start:])
         accepted = min(len(path), len(tokens))
         self.usage = Usage(
@@ -174,15 +183,20 @@ class Sequence:
             self.usage = replace(
                 self.usage, accepted_prediction_tokens=met, rejected_prediction_tokens=missed
             )
-        return Commit(tokens, accepted, reason, tuple(texts) if self.request.stop else None)
+        return Commit(tokens, accepted, reason, tuple(pieces) if self.request.stop else None)
 
     def output(self, commit: Commit) -> StepOutput:
         """For its last commit."""
-        tokens, accepted, reason, texts, scores = commit
-        if texts is None:
-            texts = (*map(self.text.push, tokens[:-1]), self._piece(tokens[-1], reason))
-        profile = self.profile if self.request.profile else None
-        return StepOutput(tokens, texts, accepted, reason, self.usage, scores, profile)
+        tokens, accepted, reason, pieces, scores = commit
+        if pieces is None:
+            first = [self.reader.read(each, is_last=False) for each in tokens[:-1]]
+            pieces = (*first, self._piece(tokens[-1], reason))
+        usage, profile = self.usage, self.profile if self.request.profile else None
+        if self.reader.reasoning_tokens:
+            usage = replace(usage, reasoning_tokens=self.reader.reasoning_tokens)
+        if reason == "stop" and self.reader.has_calls:
+            reason = "tool_calls"
+        return StepOutput(tokens, pieces, accepted, reason, usage, scores, profile)
 
     def _append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
@@ -190,13 +204,13 @@ class Sequence:
             return "stop"
         return "length" if len(self.tokens) == self.max_length else None
 
-    def _read(self, token: int, reason: FinishReason | None) -> tuple[str, FinishReason | None]:
-        """The text that the last token lets through, and the finish reason given stop strings."""
+    def _read(self, token: int, reason: FinishReason | None) -> tuple[Piece, FinishReason | None]:
+        """What the last token lets through, and the finish reason given stop strings."""
         counts = len(self.tokens) - self.usage.prompt_tokens > self.rules.min_tokens
-        text = self.stops.push(self._piece(token, reason), counts=counts)
+        piece = self._piece(token, reason)
+        text = self.stops.push(piece.text, counts=counts)
         reason = "stop" if self.stops.found else reason
-        return text + self.stops.held if reason else text, reason
+        return piece._replace(text=text + self.stops.held if reason else text), reason
 
-    def _piece(self, token: int, reason: FinishReason | None) -> str:
-        piece = "" if reason == "stop" else self.text.push(token)
-        return piece + self.text.rest() if reason else piece
+    def _piece(self, token: int, reason: FinishReason | None) -> Piece:
+        return self.reader.read(None if reason == "stop" else token, is_last=bool(reason))

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+from draftwire.protocol.tools import ToolCall
 
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
 CONTEXT_TOKENS = 8
@@ -23,8 +25,13 @@ class TextStream:
     text independent of how steps happened to group them.
     """
 
-    def __init__(self, tokenizer: Any, prompt: Sequence[int], *, verbatim: bool = False) -> None:
-        """Some tokenizers drop a first space where no text precedes it, unless `verbatim`."""
+    def __init__(
+        self, tokenizer: Any, prompt: Sequence[int], *, verbatim: bool = False, joins: bool = True
+    ) -> None:
+        """Some tokenizers drop a first space where no text precedes it, unless `verbatim`.
+
+        An answer that `joins` its prompt, and is no new message, has all of that before it.
+        """
         self._tokenizer = tokenizer
         self._shown: list[int] = []
         self._held: list[int] = []
@@ -33,7 +40,7 @@ class TextStream:
             if UNFINISHED not in self._decode(prompt[start:]):
                 self._shown = list(prompt[start:])
                 break
-        if verbatim and not self._decode(self._shown):
+        if not self._decode(self._shown) and (verbatim or (joins and self._decode(prompt))):
             self._shown = tokenizer.encode("a", add_special_tokens=False)
 
     def push(self, token: int) -> str:
@@ -53,8 +60,14 @@ class TextStream:
         return ""
 
     def rest(self) -> str:
-        """What is held back, for the end of the answer."""
+        """What is held back."""
         return self._after(self._shown, self._held)
+
+    def flush(self) -> str:
+        """Lets through what is held back."""
+        text = self.rest() if self._held else ""
+        self._shown, self._held = self._held or self._shown, []
+        return text
 
     def _after(self, context: list[int], tokens: list[int]) -> str:
         before, whole = self._decode(context), self._decode(context + tokens)
@@ -63,7 +76,30 @@ class TextStream:
         return self._decode(tokens) if is_spoiled else whole[len(before) :]
 
     def _decode(self, tokens: Sequence[int]) -> str:
-        return _decode(self._tokenizer, tokens, skip_special_tokens=True)
+        return decode(self._tokenizer, tokens, skip_special_tokens=True)
+
+
+class Piece(NamedTuple):
+    """What one token let through."""
+
+    text: str
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+
+
+class Reader:
+    """Reads all of an answer as text. A chat's reader may take reasoning and calls out of it."""
+
+    reasoning_tokens = 0
+    has_calls = False
+
+    def __init__(self, stream: TextStream) -> None:
+        self._stream = stream
+
+    def read(self, token: int | None, *, is_last: bool) -> Piece:
+        """An end token is given as None."""
+        text = "" if token is None else self._stream.push(token)
+        return Piece(text + self._stream.flush() if is_last else text)
 
 
 class StopFinder:
@@ -95,7 +131,7 @@ class StopFinder:
 
 def piece_of(tokenizer: Any, token: int) -> bytes:
     """A token's bytes in the middle of a text, which may be part of a character."""
-    once, twice = (_decode(tokenizer, [token] * n, skip_special_tokens=False) for n in (1, 2))
+    once, twice = (decode(tokenizer, [token] * n, skip_special_tokens=False) for n in (1, 2))
     if UNFINISHED not in once:
         return twice[len(once) :].encode()
     name = tokenizer.convert_ids_to_tokens(token)
@@ -104,7 +140,7 @@ def piece_of(tokenizer: Any, token: int) -> bytes:
     return bytes(map(_BYTES.__getitem__, name)) if _BYTES.keys() >= {*name} else once.encode()
 
 
-def _decode(tokenizer: Any, tokens: Sequence[int], *, skip_special_tokens: bool) -> str:
+def decode(tokenizer: Any, tokens: Sequence[int], *, skip_special_tokens: bool) -> str:
     text: str = tokenizer.decode(
         tokens, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
     )

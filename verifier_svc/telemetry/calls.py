@@ -35,7 +35,8 @@ class Calls:
     """What all of a verifier's calls share."""
 
     def __init__(self, telemetry: Telemetry, settings: VerifierSettings) -> None:
-        self.tracer, self.model, self.cap = telemetry.tracer, settings.name, settings.max_step_spans
+        self.tracer, self.cap = telemetry.tracer, settings.max_step_spans
+        self.model = settings.served_name
         self.duration = telemetry.durations("gen_ai.server.request.duration", "A whole request.")
         self.first_token = telemetry.durations(
             "gen_ai.server.time_to_first_token", "From a request's arrival to its first token."

@@ -31,8 +31,8 @@ TOTALS = {
 
 
 class EngineMetrics:
-    def __init__(self, telemetry: Telemetry, loop: "EngineLoop") -> None:
-        self._model = {"model_name": loop.engine.target.checkpoint.name}
+    def __init__(self, telemetry: Telemetry, loop: "EngineLoop", model_name: str) -> None:
+        self._model = {"model_name": model_name}
         self._totals = Counter(dict.fromkeys(TOTALS, 0))
         self._by_position = Counter({0: 0})
         self._undrafted = Counter[str](dict.fromkeys(Undrafted, 0))

@@ -14,21 +14,33 @@ from draftwire.protocol.generation import (
     Request,
     Usage,
 )
+from draftwire.protocol.tools import Tool, ToolCall, ToolChoice
 from draftwire.sampling.guide import Guide
-from draftwire.sampling.settings import Sampling
+from draftwire.sampling.settings import Sampling, given_settings
 from draftwire.v1 import generation_pb2 as pb
 
 _REASON_CODES: dict[FinishReason | None, pb.FinishReason.ValueType] = {
     None: pb.FINISH_REASON_UNSPECIFIED,
     "stop": pb.FINISH_REASON_STOP,
     "length": pb.FINISH_REASON_LENGTH,
+    "tool_calls": pb.FINISH_REASON_TOOL_CALLS,
 }
 _REASONS = {code: reason for reason, code in _REASON_CODES.items()}
-_COMPOSITE = ("prompt", "messages", "token_ids", "sampling", "guide", "resume")  # of a request
+_CHOICE_CODES: dict[ToolChoice, pb.ToolChoice.ValueType] = {
+    "auto": pb.TOOL_CHOICE_UNSPECIFIED,
+    "none": pb.TOOL_CHOICE_NONE,
+    "required": pb.TOOL_CHOICE_REQUIRED,
+}
+_CHOICES: dict[int, ToolChoice] = {code: choice for choice, code in _CHOICE_CODES.items()}
+_CHOICES[pb.TOOL_CHOICE_AUTO] = "auto"
+_COMPOSITE = (  # the fields of a request that are not copied as they are
+    *("prompt", "messages", "token_ids", "sampling", "guide", "resume"),
+    *("tools", "tool_choice", "required_tool"),
+)
 
 
 def encode_sampling(sampling: Sampling) -> pb.Sampling:
-    return pb.Sampling(**vars(sampling))
+    return pb.Sampling(**given_settings(sampling))
 
 
 def decode_sampling(message: pb.Sampling) -> Sampling:
@@ -50,15 +62,20 @@ def encode_request(request: Request) -> pb.GenerateRequest:
             sampling=encode_sampling(request.sampling),
             guide=encode_guide(request.guide),
             resume=[pb.Received(token_ids=each) for each in request.resume],
+            tools=[pb.Tool(**vars(each)) for each in request.tools],
             **{name: value for name, value in vars(request).items() if name not in _COMPOSITE},
         )
+        if isinstance(request.tool_choice, Tool):
+            message.required_tool = request.tool_choice.name
+        else:
+            message.tool_choice = _CHOICE_CODES[request.tool_choice]
         match request.prompt:
             case str(text):
                 message.prompt = text
             case bytes() | bytearray() | [dict(), *_]:
                 raise TypeError("a prompt is a str, a list of Message, or a list of token ids")
             case messages if all(isinstance(each, Message) for each in messages):
-                message.messages.extend(pb.Message(**vars(each)) for each in messages)
+                message.messages.extend(map(_encode_message, cast(Sequence[Message], messages)))
             case tokens:
                 message.token_ids.extend(cast(Sequence[int], tokens))
     except (TypeError, ValueError) as error:
@@ -67,7 +84,7 @@ def encode_request(request: Request) -> pb.GenerateRequest:
 
 
 def decode_request(message: pb.GenerateRequest) -> Request:
-    messages = [Message(each.role, each.content) for each in message.messages]
+    messages = [*map(_decode_message, message.messages)]
     if message.HasField("prompt") + bool(messages) + bool(message.token_ids) != 1:
         raise RequestError("exactly one of prompt, messages and token_ids is required")
     return Request(
@@ -75,6 +92,8 @@ def decode_request(message: pb.GenerateRequest) -> Request:
         sampling=decode_sampling(message.sampling),
         guide=decode_guide(message),
         resume=[each.token_ids for each in message.resume],
+        tools=[Tool(e.name, e.description, e.parameters, strict=e.strict) for e in message.tools],
+        tool_choice=_decode_tool_choice(message),
         **{name: value for name, value in _given(message).items() if name not in _COMPOSITE},
     )
 
@@ -90,6 +109,9 @@ def encode_chunk(chunk: Chunk) -> pb.GenerateResponse:
         sample_index=chunk.sample_index,
         logprobs=map(_encode_logprob, chunk.logprobs),
         profile=pb.Profile(**vars(chunk.profile)) if chunk.profile else None,
+        reasoning=chunk.reasoning,
+        tool_calls=_encode_calls(chunk.tool_calls),
+        prompt_logprobs=[*map(_encode_logprob, chunk.prompt_logprobs)] or None,
     )
 
 
@@ -104,7 +126,22 @@ def decode_chunk(message: pb.GenerateResponse) -> Chunk:
         sample_index=message.sample_index,
         logprobs=tuple(map(_decode_logprob, message.logprobs)),
         profile=Profile(**_given(message.profile)) if message.HasField("profile") else None,
+        reasoning=message.reasoning,
+        tool_calls=_decode_calls(message),
+        prompt_logprobs=tuple(map(_decode_logprob, message.prompt_logprobs)),
     )
+
+
+def encode_tokenize(prompt: str | Request, *, add_special_tokens: bool) -> pb.TokenizeRequest:
+    request = encode_request(prompt if isinstance(prompt, Request) else Request(prompt))
+    return pb.TokenizeRequest(request=request, add_special_tokens=add_special_tokens)
+
+
+def encode_detokenize(tokens: Sequence[int]) -> pb.DetokenizeRequest:
+    try:
+        return pb.DetokenizeRequest(token_ids=tokens)
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"the request cannot be sent: {error}") from None
 
 
 def encode_model_info(info: ModelInfo) -> pb.GetModelInfoResponse:
@@ -119,6 +156,34 @@ def decode_model_info(message: pb.GetModelInfoResponse) -> ModelInfo:
         eos_token_ids=tuple(message.eos_token_ids),
         has_chat_template=message.has_chat_template,
     )
+
+
+def _encode_message(message: Message) -> pb.Message:
+    fields: dict[str, Any] = {**vars(message), "tool_calls": _encode_calls(message.tool_calls)}
+    return pb.Message(**fields)
+
+
+def _decode_message(message: pb.Message) -> Message:
+    fields: dict[str, Any] = {"role": "", "content": "", **_given(message)}
+    return Message(**{**fields, "tool_calls": _decode_calls(message)})
+
+
+def _encode_calls(calls: Sequence[ToolCall]) -> list[pb.ToolCall] | None:
+    return [pb.ToolCall(**vars(each)) for each in calls] if calls else None
+
+
+def _decode_calls(holder: pb.Message | pb.GenerateResponse) -> tuple[ToolCall, ...]:
+    return tuple(ToolCall(id=e.id, name=e.name, arguments=e.arguments) for e in holder.tool_calls)
+
+
+def _decode_tool_choice(message: pb.GenerateRequest) -> ToolChoice | Tool:
+    if message.tool_choice not in _CHOICES:
+        raise RequestError(f"tool_choice {message.tool_choice} is not known")
+    if not message.required_tool:
+        return _CHOICES[message.tool_choice]
+    if message.tool_choice not in (pb.TOOL_CHOICE_UNSPECIFIED, pb.TOOL_CHOICE_REQUIRED):
+        raise RequestError("with required_tool, tool_choice must be unset or required")
+    return Tool(message.required_tool)
 
 
 def _encode_logprob(logprob: Logprob) -> pb.Logprob:

@@ -31,6 +31,7 @@ from draftwire.protocol.wire.generation import (
     encode_guide,
     encode_sampling,
 )
+from draftwire.sampling.guide import Grammar, Guide
 from draftwire.sampling.rules import Rules
 from draftwire.sampling.tree import Proposal, Tree
 from draftwire.v1 import speculation_pb2 as pb
@@ -163,7 +164,8 @@ def _encode_open(event: Open) -> pb.Open:
         prompt_length=event.prompt_length,
         sampling=encode_sampling(rules.sampling),
         sample_index=rules.sample_index,
-        guide=encode_guide(rules.guide),
+        guide=encode_guide(rules.guide) if isinstance(rules.guide, Guide) else None,
+        grammar=rules.guide.lark if isinstance(rules.guide, Grammar) else "",
         end_tokens=rules.end_tokens,
         min_tokens=rules.min_tokens,
         cache_salt=event.cache_salt,
@@ -176,7 +178,7 @@ def _decode_open(sequence_id: int, message: pb.Open, traceparent: str) -> Open:
     rules = Rules(
         sampling=decode_sampling(message.sampling),
         sample_index=message.sample_index,
-        guide=decode_guide(message),
+        guide=Grammar(message.grammar) if message.grammar else decode_guide(message),
         end_tokens=frozenset(message.end_tokens),
         min_tokens=message.min_tokens,
     )

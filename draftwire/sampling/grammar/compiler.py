@@ -13,7 +13,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 from draftwire.errors import RequestError, first_line
 from draftwire.sampling.grammar.schema import read_schema, spaced
 from draftwire.sampling.grammar.state import GrammarState
-from draftwire.sampling.guide import Guide
+from draftwire.sampling.guide import Grammar, Guide
 
 CACHED_GRAMMARS = 64
 TRIAL_SECONDS = 30
@@ -27,7 +27,7 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Any, *, trusted: bool = False) -> None:
         """Takes about a second. `trusted` guides have compiled elsewhere, and need no trial."""
         self._trusted, self._threads = trusted, ThreadPoolExecutor(thread_name_prefix="grammar")
-        self._recent: dict[Guide, Future[GrammarState]] = {}  # the latest last
+        self._recent: dict[Guide | Grammar, Future[GrammarState]] = {}  # the latest last
         self._vocabulary: LLTokenizer | str  # or why llguidance cannot read the tokenizer
         try:
             backend = copy(tokenizer.backend_tokenizer)
@@ -38,7 +38,7 @@ class GrammarCompiler:
         except (AttributeError, ValueError) as error:
             self._vocabulary = first_line(error)
 
-    def compile(self, guide: Guide) -> Future[GrammarState]:
+    def compile(self, guide: Guide | Grammar) -> Future[GrammarState]:
         """Gives the state before the first token, or fails with RequestError.
 
         Call it from one thread. Equal guides share their future, so do not cancel that.
@@ -51,7 +51,7 @@ class GrammarCompiler:
             del self._recent[next(iter(self._recent))]
         return known
 
-    def _compile(self, guide: Guide) -> GrammarState:
+    def _compile(self, guide: Guide | Grammar) -> GrammarState:
         if isinstance(self._vocabulary, str):
             raise RequestError(f"this model's tokenizer cannot be guided: {self._vocabulary}")
         source = _source(guide)
@@ -66,13 +66,16 @@ class GrammarCompiler:
         )
 
 
-def _source(guide: Guide) -> str:
-    if guide.regex is not None:
-        return grammar_from("regex", guide.regex)
-    if guide.choice:
-        # As one pattern, the choices are a single alternative to the parser, however many they are.
-        return grammar_from("regex", "|".join(map(_literal, guide.choice)))
-    assert isinstance(guide.json_schema, str)
+def pattern_of(guide: Guide) -> str:
+    """As one pattern, choices are a single alternative to the parser, however many they are."""
+    return "|".join(map(_literal, guide.choice)) if guide.regex is None else guide.regex
+
+
+def _source(guide: Guide | Grammar) -> str:
+    if isinstance(guide, Grammar):
+        return LLMatcher.grammar_from_lark(guide.lark)
+    if not isinstance(guide.json_schema, str):
+        return grammar_from("regex", pattern_of(guide))
     try:
         return LLMatcher.grammar_from_json_schema(
             json.dumps(spaced(read_schema(guide.json_schema)))

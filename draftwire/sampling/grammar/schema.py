@@ -75,9 +75,10 @@ def subschemas(root: Schema) -> Iterator[Schema]:
 
 def referent(schema: Any, root: Schema) -> Any:
     """What its `$ref` points to inside `root`, or else None."""
-    pointer, found = _mapping(schema).get("$ref"), root
+    pointer = _mapping(schema).get("$ref")
     if not (isinstance(pointer, str) and pointer.partition("/")[0] == "#"):
         return None
+    found: Any = root
     for part in unquote(pointer).split("/")[1:]:
         found = _mapping(found).get(part.replace("~1", "/").replace("~0", "~"))
     return found

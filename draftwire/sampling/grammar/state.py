@@ -50,7 +50,8 @@ class GrammarState:
         vocabulary = self._vocabulary
         allowed = self.allowed(vocabulary.eos_token)
         first = int(allowed.argmax())
-        if allowed[first] and vocabulary.is_special_token(first):
+        is_special = allowed[first] and vocabulary.is_special_token(first)
+        if is_special and not self._matcher.deep_copy().validate_tokens([first]):
             allowed[first] = False
             byte = self._matcher.deep_copy().compute_ff_bytes()[:1]
             allowed[vocabulary.tokenize_bytes(byte)[:1]] = True

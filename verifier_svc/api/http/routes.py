@@ -2,35 +2,36 @@
 
 import asyncio
 import json
-import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
-from http import HTTPStatus
+from typing import Any, TypeVar
 
 import grpc
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from draftwire.errors import RequestError
-from draftwire.protocol.generation import Chunk, Completion
+from draftwire.protocol.generation import Chunk, Completion, Request
 from draftwire.serving.secret import HEADER
-from verifier_svc.api.http.bodies import Body, ChatBody, CompletionBody, FieldError
-from verifier_svc.api.http.replies import ChatReply, CompletionReply, Json, Reply
+from verifier_svc.api.http.bodies import (
+    Body,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    TokenizeBody,
+)
+from verifier_svc.api.http.cors import allow_origins
+from verifier_svc.api.http.errors import as_json_errors, refusal
+from verifier_svc.api.http.fields import Document
+from verifier_svc.api.http.replies import ChatReply, CompletionReply, EchoReply, Json, Reply
 from verifier_svc.api.verifier import Verifier, require_loaded
 from verifier_svc.settings import VerifierSettings
 from verifier_svc.telemetry.calls import ID_HEADER, Call, Calls
 
 CALL_ID = web.RequestKey("call_id", str)
-STATUSES = {
-    grpc.StatusCode.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
-    grpc.StatusCode.UNAUTHENTICATED: HTTPStatus.UNAUTHORIZED,
-    grpc.StatusCode.NOT_FOUND: HTTPStatus.NOT_FOUND,
-    grpc.StatusCode.RESOURCE_EXHAUSTED: HTTPStatus.TOO_MANY_REQUESTS,
-    grpc.StatusCode.UNAVAILABLE: HTTPStatus.SERVICE_UNAVAILABLE,
-}
-CODES = {HTTPStatus.UNAUTHORIZED: "invalid_api_key", HTTPStatus.NOT_FOUND: "model_not_found"}
 OPEN_PATHS = ("/health", "/metrics")
+D = TypeVar("D", bound=Document)
 
 
 class OpenAiApi:
@@ -39,17 +40,24 @@ class OpenAiApi:
     ) -> None:
         self._loaded, self._calls, self._started = loaded, calls, int(time.time())
         self._limits, self._api_key = settings.limits, settings.access.api_key
+        self._origins = settings.allowed_origin
 
     def application(self) -> web.Application:
         app = web.Application(
-            middlewares=[_errors, self._guard], client_max_size=self._limits.max_request_bytes
+            middlewares=[as_json_errors, self._guard],
+            client_max_size=self._limits.max_request_bytes,
         )
         app.router.add_get("/health", self._health)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/models/{name:.+}", self._model)
         app.router.add_post("/v1/chat/completions", self._chat)
         app.router.add_post("/v1/completions", self._complete)
+        app.router.add_post("/tokenize", self._tokenize)
+        app.router.add_post("/detokenize", self._detokenize)
+        app.router.add_get("/tokenizer_info", self._tokenizer_info)
         app.on_response_prepare.append(_name_request)
+        if self._origins:
+            allow_origins(app, self._origins, exposed=ID_HEADER)
         return app
 
     @web.middleware
@@ -75,10 +83,30 @@ class OpenAiApi:
         return web.json_response(self._describe(request.match_info["name"]))
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, ChatBody, ChatReply)
+        return await self._answer(request, ChatBody)
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, CompletionBody, CompletionReply)
+        return await self._answer(request, CompletionBody)
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        body = await self._parse(request, TokenizeBody)
+        verifier, asked = self._serving(body.model), await asyncio.to_thread(body.request)
+        tokens = await verifier.preparer.tokenize(asked, add_special_tokens=body.add_special_tokens)
+        context = verifier.info.max_context
+        return web.json_response({"tokens": tokens, "count": len(tokens), "max_model_len": context})
+
+    async def _detokenize(self, request: web.Request) -> web.Response:
+        body = await self._parse(request, DetokenizeBody)
+        text = await self._serving(body.model).preparer.detokenize(body.tokens)
+        return web.json_response({"prompt": text})
+
+    async def _tokenizer_info(self, _: web.Request) -> web.Response:
+        verifier = self._serving(None)
+        names = {e: getattr(verifier.tokenizer, e) for e in ("bos_token", "eos_token", "pad_token")}
+        return web.json_response(names | {"chat_template": verifier.preparer.chat.template.default})
+
+    async def _parse(self, request: web.Request, kind: type[D], call: Call | None = None) -> D:
+        return await asyncio.to_thread(kind.parse, await _read(request, call), self._limits)
 
     def _serving(self, name: str | None) -> Verifier:
         verifier = require_loaded(self._loaded)
@@ -97,18 +125,13 @@ class OpenAiApi:
             "max_model_len": info.max_context,
         }
 
-    async def _answer(
-        self, request: web.Request, body_type: type[Body], reply_type: type[Reply]
-    ) -> web.StreamResponse:
+    async def _answer(self, request: web.Request, body_type: type[Body]) -> web.StreamResponse:
         with self._calls.answering(request.headers, chat=body_type is ChatBody) as call:
             request[CALL_ID] = call.id
-            body = await asyncio.to_thread(
-                body_type.parse, await _read(request, call), self._limits
-            )
+            body = await self._parse(request, body_type, call)
             verifier = self._serving(body.model)
             asked = await asyncio.to_thread(body.requests, self._limits)
-            logprobs = asked[0].logprobs is not None
-            reply = reply_type(call.id, verifier.info.name, samples=body.n, logprobs=logprobs)
+            reply = await _reply(call, verifier, body, asked)
             async with aclosing(verifier.generate(call, *asked)) as chunks:
                 if body.stream:
                     usage = body.stream_options.include_usage
@@ -120,19 +143,32 @@ class OpenAiApi:
             return web.json_response(text=text)
 
 
-async def _read(request: web.Request, call: Call) -> bytes:
+async def _reply(call: Call, verifier: Verifier, body: Body, asked: list[Request]) -> Reply:
+    about = call.id, verifier.info.name, asked[0]
+    if not isinstance(body, CompletionBody):
+        return ChatReply(*about)
+    if not body.echo:
+        return CompletionReply(*about)
+    prompts: list[Any] = [each.prompt for each in asked]
+    texts = [e if isinstance(e, str) else await verifier.preparer.detokenize(e) for e in prompts]
+    return EchoReply(*about, texts, alone=body.max_tokens == 0)
+
+
+async def _read(request: web.Request, call: Call | None) -> bytes:
     try:
         return await request.read()
     except web.RequestPayloadError as error:
         raise RequestError(f"the body cannot be read: {' '.join(str(error).split())}") from None
     except web.HTTPRequestEntityTooLarge as error:
-        call.fail(grpc.StatusCode.RESOURCE_EXHAUSTED)
+        if call:
+            call.fail(grpc.StatusCode.RESOURCE_EXHAUSTED)
         error.text = (
             f"the body must have at most {request.client_max_size} bytes (--max-request-bytes)"
         )
         raise
     except ConnectionError:
-        call.fail(grpc.StatusCode.CANCELLED)
+        if call:
+            call.fail(grpc.StatusCode.CANCELLED)
         raise
 
 
@@ -162,32 +198,6 @@ async def _stream(
             if usage:
                 await send(json.dumps(reply.last_part()))
         except RequestError as error:
-            await send(json.dumps(_refusal(error)[1]))
+            await send(json.dumps(refusal(error)[1]))
         await send("[DONE]")
     return response
-
-
-@web.middleware
-async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except RequestError as error:
-        status, body = _refusal(error)
-    except web.HTTPError as error:
-        status = error.status
-        body = _error(status, f"{request.method} {request.path}: {error.text}")
-    headers = {"WWW-Authenticate": "Bearer"} if status == HTTPStatus.UNAUTHORIZED else None
-    return web.json_response(body, status=status, headers=headers)
-
-
-def _refusal(error: RequestError) -> tuple[int, Json]:
-    status = STATUSES.get(error.code, HTTPStatus.INTERNAL_SERVER_ERROR)
-    # A refusal of one field starts with its name.
-    first = re.split("[ :]", str(error))[0]
-    is_field = isinstance(error, FieldError) or first in Body.model_fields
-    return status, _error(status, str(error), first if is_field else None, CODES.get(status))
-
-
-def _error(status: int, message: str, param: str | None = None, code: str | None = None) -> Json:
-    kind = "invalid_request_error" if status < HTTPStatus.INTERNAL_SERVER_ERROR else "server_error"
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}

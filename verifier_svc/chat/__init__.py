@@ -1,0 +1,1 @@
+"""Conversations: their prompts, and the reasoning and tool calls in their answers."""
