@@ -17,7 +17,7 @@ protoc = $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/draftwire/v1/*.proto
 
-.PHONY: run test test-system models soak baselines check check-install gpu-check format stubs install
+.PHONY: run test test-system test-clients models soak baselines check check-install gpu-check format stubs install
 
 run: install
 	$(BIN)/draftwire generate --color "$(PROMPT)"
@@ -25,9 +25,13 @@ run: install
 test: install
 	$(PYTEST) $(UNIT_TESTS)
 
-# All the other tests: those that start processes, or take long.
+# All the other tests but the clients': those that start processes, or take long.
 test-system: install .venv/references .venv/releases/$(RELEASE)
-	PATH="$$PATH:$(CURDIR)/.tools/bin" $(PYTEST) $(addprefix --ignore ,$(UNIT_TESTS))
+	PATH="$$PATH:$(CURDIR)/.tools/bin" $(PYTEST) $(addprefix --ignore ,$(UNIT_TESTS) tests/clients)
+
+# Agent frameworks and lm-evaluation-harness, with real models. It downloads SmolLM3-3B.
+test-clients: install .venv/clients/installed
+	$(BIN)/pytest tests/clients $(OPTIONS)
 
 models: install
 	$(BIN)/python -m tests.model_types $(OPTIONS)
@@ -79,6 +83,11 @@ install: .venv/installed
 	rm -rf $@ $@.new
 	$(BIN)/pip install --quiet --no-deps --target $@.new --requirement $<
 	mv $@.new $@
+
+.venv/clients/installed: tests/clients/requirements.txt | .venv/installed
+	$(PYTHON) -m venv .venv/clients
+	.venv/clients/bin/pip install --quiet --requirement $<
+	touch $@
 
 .venv/releases/%: | .venv/installed
 	bash .ci/install-release $*
