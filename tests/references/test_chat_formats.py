@@ -65,11 +65,15 @@ SCHEMA = record(code=TEXT, count=WHOLE, digits=TEXT, mode={"enum": ["1", "on"]})
 SCHEMA["properties"] |= {
     "note": {"anyOf": [TEXT, {"type": "null"}]},
     "spots": {"type": "array", "items": {"$ref": "#/$defs/spot"}},
+    "unit": {"type": ["string", "null"], "enum": ["m", "None"]},
     "unused": FLAG,
+    "void": {"not": {}},
+    "x-max-age": WHOLE,
 }
 EDIT = Tool("fs.edit-file", "Edits.", SCHEMA | {"$defs": {"spot": SPOT}})
 ARGUMENTS = {"code": CODE, "count": -3, "digits": "42", "mode": "1", "note": None}
-ARGUMENTS["spots"] = [{"x": 1, "y": "a,b:{"}]
+ARGUMENTS["spots"] = [{"x": 1, "y": "a,b-c:{None"}]
+ARGUMENTS |= {"unit": "None", "x-max-age": 1}
 
 
 def source_of(name):
@@ -148,6 +152,18 @@ def test_text_is_read_as_the_template_writes_it(family, options):
     assert outcome(answer) == (family.reasoning, text, [], "stop")
 
 
+def test_an_enforced_string_may_quote_the_markup_of_arguments(family):
+    calls = [call("weather", city="a</parameter>\n<parameter=b>\nc")]
+    script = family.written(request := asking(tool_choice="required"), calls=calls)
+    assert answer_to(family.runner, request, script).calls == calls
+
+
+def test_text_goes_on_under_a_grammar(family):
+    messages = [*QUESTION, Message("assistant", "Write")]
+    request = asking(messages, continue_final_message=True, parallel_tool_calls=False)
+    assert answer_to(family.runner, request, " {a}").text == " {a}"
+
+
 def test_a_call_that_is_cut_short_is_text(family):
     request = asking(tools=[EDIT])
     script = family.written(request, calls=family.calls[:1])
@@ -184,6 +200,19 @@ def test_a_random_model_makes_only_valid_calls(family):
 def test_harmony_is_also_read_with_the_recipient_after_the_channel(zoo, script):
     answer = answer_to(Family(zoo, "gptoss").runner, asking(), script)
     assert outcome(answer) == ("", "Wait." * ("Wait" in script), [call("clock")], "tool_calls")
+
+
+def test_harmony_has_a_line_for_each_message_of_reasoning(zoo):
+    script = "<|end|><|start|>assistant".join(
+        f"<|channel|>{each}" for each in ("analysis<|message|>a",) * 2 + ("final<|message|>b",)
+    )
+    assert outcome(answer_to(Family(zoo, "gptoss").runner, asking(), script))[:2] == ("a\na", "b")
+
+
+def test_gemma_may_write_none_for_null(zoo):
+    script = "<|tool_call>call:clock{a:None,None:[None]}<tool_call|>"
+    answer = answer_to(Family(zoo, "gemma4_v5").runner, asking(), script)
+    assert answer.calls == [call("clock", **{"a": None, "None": [None]})]
 
 
 @cache

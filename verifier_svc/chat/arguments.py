@@ -12,6 +12,7 @@ from draftwire.sampling.grammar.schema import Schema
 from verifier_svc.chat.lark import Lark, either, literal
 from verifier_svc.chat.parameters import (
     ANY_STRING,
+    BARE_KEY,
     NULL,
     TYPES,
     alternatives,
@@ -50,6 +51,7 @@ def _xml(lark: Lark, root: Schema) -> str:
             )
         if not (ways := alternatives(schema, root)):
             continue
+        lark.count(len(ways))  # many properties may refer to one long list of them
         if not is_text(ways):
             value = f"{either(lark.json(standalone(each, root)) for each in ways)} {literal(end)}"
         elif ANY_STRING in ways:
@@ -83,7 +85,7 @@ class _Gemma:
         if not way:
             return self._value(_ANY)
         if way == _ANY_OBJECT:
-            member = f'/[A-Za-z0-9_]+/ ":" {self._value(_ANY)}'
+            member = f'/[A-Za-z0-9_$@.-]+/ ":" {self._value(_ANY)}'
             return f'"{{" ({member} ("," {member})*)? "}}"'
         if way == ANY_STRING:
             return f"{lark.markup(_QUOTE)} {lark.text_until(_QUOTE)}"
@@ -102,9 +104,9 @@ class _Gemma:
         first = later = literal("")
         for name in sorted(properties, key=str.lower, reverse=True):
             schema, is_required = properties[name]
-            if schema is False:
+            if not alternatives(schema, self._root):
                 continue
-            key = name if re.fullmatch(r"\w+", name) else literal(name)
+            key = name if re.fullmatch(BARE_KEY, name) else literal(name)
             member = self._lark.rule(f"{literal(f'{key}:')} {self._value(schema)} {later}")
             first = member if is_required else self._lark.rule(f"{member} | {first}")
             later = self._lark.rule(f'"," {member}' + ("" if is_required else f" | {later}"))

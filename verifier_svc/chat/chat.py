@@ -81,15 +81,17 @@ class Chat:
         reader = partial(
             ResponseReader,
             regions=way.regions[bool(tools)],
-            calls=CallParser(way.template, tools) if tools else None,
+            calls=CallParser(way.template, request) if tools else None,
             prompt=(prompt[:cut], prompt[cut:]),
             gap=self._layout.gap if request.guide else None,
         )
         if not is_guided:
             return Turn(prompt, None, reader)
-        phase = reader(TextStream(self._tokenizer, [])).phase
+        start = reader(TextStream(self._tokenizer, []))
+        if start.is_in_call:
+            raise RequestError("a message that ends inside a call cannot go on under a grammar")
         grammar = AnswerGrammar(Lark(way.delimiters, self._limits), self._layout, request)
-        return Turn(prompt, grammar.build(phase, may_reason=self._may_reason), reader)
+        return Turn(prompt, grammar.build(start.phase, may_reason=self._may_reason), reader)
 
     def _prompt(self, request: Request, dialect: Dialect) -> str:
         messages = as_json(cast(Sequence[Message], request.prompt))

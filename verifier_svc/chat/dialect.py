@@ -28,6 +28,7 @@ class Dialect:
     shows_calls: bool = False
     shows_parallel_calls: bool = False
     shows_results: bool = False
+    takes_text_with_calls: bool = True
 
 
 def find_dialects(
@@ -43,6 +44,7 @@ def find_dialects(
         shows_calls="value_trial0001" in history,
         shows_parallel_calls="value_trial0002" in _history(template, 2),
         shows_results=_RESULT in history,
+        takes_text_with_calls=bool(_history(template, 1, "trial text")),
     )
     is_whole = own.shows_tools and own.shows_calls
     found = next((each for each in ToolFormat if is_whole and _writes(each, history)), None)
@@ -68,14 +70,14 @@ def _writes(name: ToolFormat, history: str) -> bool:
     return any("".join(each.split()) in "".join(history.split()) for each in written)
 
 
-def _history(template: ChatTemplate, count: int) -> str:
+def _history(template: ChatTemplate, count: int, content: str = "") -> str:
     """What follows the question, with so many calls and their results."""
     calls, results = [], []
     for each in _IDS[:count]:
         function = {"name": _NAME, "arguments": {"x": f"value_{each}"}}
         calls.append({"id": each, "type": "function", "function": function})
         results.append({"role": "tool", "content": _RESULT, "tool_call_id": each, "name": _NAME})
-    answer = {"role": "assistant", "content": "", "tool_calls": calls}
+    answer = {"role": "assistant", "content": content, "tool_calls": calls}
     text = _render(template, [_QUESTION, answer, *results], _TOOLS)
     return text.rpartition(_QUESTION["content"])[2]
 

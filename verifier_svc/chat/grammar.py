@@ -12,7 +12,7 @@ from verifier_svc.chat.arguments import SYNTAXES
 from verifier_svc.chat.formats import Layout
 from verifier_svc.chat.lark import Lark, either, literal, pattern
 from verifier_svc.chat.reader import Phase
-from verifier_svc.chat.tools import callable_tools, naming
+from verifier_svc.chat.tools import callable_tools, is_enforced, naming
 
 _PLACEHOLDER = re.compile(r"\$(arguments|id|space)")
 
@@ -32,6 +32,10 @@ class AnswerGrammar:
         lark, layout, request = self._lark, self._layout, self._request
         answer = lark.markup("" if phase is Phase.TEXT else layout.answer)
         calls, gap = self._calls(), layout.gap
+        if phase is Phase.TEXT and not layout.trigger:
+            if calls and request.tool_choice != "auto":
+                raise RequestError("this model cannot call a tool after the text that it continues")
+            calls = ""
         triggered = [f"{lark.markup(layout.trigger)} {calls}"] if calls else []
         if calls and request.tool_choice != "auto":
             ways = triggered
@@ -39,7 +43,7 @@ class AnswerGrammar:
             ways = [*triggered, f"{answer} {self._guided(request.guide)}"]
         elif layout.trigger:
             ways, gap = [f"{lark.text_until(layout.trigger)} {calls}", lark.text()], ""
-        elif layout.answer:
+        elif layout.answer or not calls:
             ways = [*triggered, f"{answer} {lark.text()}"]
         else:  # only its first character tells text from a call
             ways = [*triggered, r"/[^{\s](?s:.*)/"]
@@ -76,7 +80,7 @@ class AnswerGrammar:
 
     def _arguments(self, tool: Tool) -> str:
         schema = {}  # any object
-        if tool.strict or self._request.tool_choice != "auto":
+        if is_enforced(tool, self._request):
             has_any = json_object("its parameters", tool.parameters)
             schema = read_schema(str(tool.parameters)) if has_any else {"properties": {}}
         try:

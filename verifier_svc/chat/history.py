@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
-from itertools import groupby
+from itertools import pairwise
 
 from draftwire.protocol.generation import Message
 from draftwire.protocol.tools import json_object
@@ -36,7 +36,8 @@ def as_json(messages: Sequence[Message]) -> list[Json]:
         calls = []
         for call in message.tool_calls:
             what = f"messages.{index}: the arguments of the call of {call.name!r:.140}"
-            function = {"name": call.name, "arguments": json_object(what, call.arguments)}
+            arguments = {} if call.arguments == "null" else json_object(what, call.arguments)
+            function = {"name": call.name, "arguments": arguments}
             calls.append({"id": call.id, "type": "function", "function": function})
             called[call.id] = call.name
         optional = {
@@ -57,6 +58,8 @@ def for_dialect(messages: list[Json], tools: list[Json], dialect: Dialect) -> li
         messages = [*map(_with_calls_written, messages)]
     elif not dialect.shows_parallel_calls:
         messages = [*_call_by_call(messages)]
+    elif not dialect.takes_text_with_calls:
+        messages = [each | {"content": ""} if "tool_calls" in each else each for each in messages]
     if not dialect.shows_results:
         messages = [*_with_results_written(messages)]
     if tools and not dialect.shows_tools:
@@ -111,13 +114,18 @@ def _call_by_call(messages: list[Json]) -> Iterator[Json]:
 
 
 def _with_results_written(messages: list[Json]) -> Iterator[Json]:
-    """Results in a row become one message of the user's, since roles may have to alternate."""
-    for is_result, run in groupby(messages, lambda each: each["role"] == "tool"):
-        if is_result:
-            results = "\n".join(RESULT.format_map({"name": "call"} | each) for each in run)
-            yield {"role": "user", "content": f"{results}\n\n{AFTER_RESULTS}"}
-        else:
-            yield from run
+    """Results and what the user then says become one message, since roles may have to alternate."""
+    results: list[str] = []
+    for message, following in pairwise([*messages, {"role": ""}]):
+        if message["role"] == "tool":
+            results.append(RESULT.format_map({"name": "call"} | message))
+            if following["role"] in ("tool", "user"):
+                continue
+            message = {"role": "user", "content": AFTER_RESULTS}
+        if results:
+            message = message | {"content": "\n".join([*results, "", message["content"]])}
+        results = []
+        yield message
 
 
 def _with_instructions(messages: list[Json], tools: list[Json], role: str) -> list[Json]:

@@ -27,9 +27,13 @@ class Lark:
         self._count += 1
         return f"rule_{self._count}"
 
-    def define(self, head: str, body: str) -> None:
-        self._length += len(body)
+    def count(self, length: int) -> None:
+        """Towards the limit on the grammar's length."""
+        self._length += length
         self._limits.require("the length of the grammar", self._length, "max_guide_length")
+
+    def define(self, head: str, body: str) -> None:
+        self.count(len(body))
         self._lines.append(f"{head}: {body}")
 
     def rule(self, body: str, options: str = "") -> str:
@@ -71,7 +75,7 @@ def literal(text: str) -> str:
 
 
 def pattern(regex: str) -> str:
-    return f"/{regex_to_lark(regex, use_ascii='')}/"
+    return f"/{regex_to_lark(regex, use_ascii='')}/" if regex else literal("")
 
 
 def either(alternatives: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """What a tool's schema says of its values, as far as formats other than JSON must know it."""
 
+from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
@@ -16,11 +17,24 @@ _CONSTRAINTS = {
     *("minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"),
 }
 TYPES = ("null", "integer", "number", "boolean", "object", "array", "string")
+_TYPES_OF = {
+    type(None): ["null"],
+    int: ["integer", "number"],
+    float: ["number"],
+    bool: ["boolean"],
+    dict: ["object"],
+    list: ["array"],
+    str: ["string"],
+}
 ANY_STRING, NULL = {"type": "string"}, {"type": "null"}
+BARE_KEY = r"[\w$@.-]+"  # one that Gemma writes without quotes
 
 
-def alternatives(schema: Any, root: Schema) -> list[Schema]:
-    """The constraints of each way to fit it, through references, `anyOf` and lists of types."""
+def alternatives(schema: Any, root: Schema, *, loosely: bool = False) -> list[Schema]:
+    """The constraints of each way to fit it, through references, `anyOf` and lists of types.
+
+    `loosely` goes through `oneOf` too, and so may admit more than the schema does.
+    """
     found: list[Schema] = []
     stack, seen = [schema], set[int]()
     while stack:
@@ -30,15 +44,35 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
         own = (
             {k: v for k, v in whole.items() if k in _CONSTRAINTS} if isinstance(whole, dict) else {}
         )
-        if [*own] == ["$ref"] and (target := referent(own, root)) is not None:
-            stack.append(target)
-        elif [*own] == ["anyOf"] and isinstance(own["anyOf"], list):
-            stack += reversed(own["anyOf"])
-        elif isinstance(own.get("type"), list):
-            found += (own | {"type": each} for each in own["type"])
-        else:
-            found.append(own)
+        match [*own.items()]:
+            case [("$ref", _)] if (target := referent(own, root)) is not None:
+                stack.append(target)
+            case [("allOf", [only])]:
+                stack.append(only)
+            case [(key, [*branches])] if key == "anyOf" or (loosely and key == "oneOf"):
+                stack += reversed(branches)
+            case _:
+                found += _by_type(own)
     return found
+
+
+def _by_type(way: Schema) -> Iterator[Schema]:
+    """If it lists both types and values, each type keeps its own values."""
+    if not isinstance(types := way.get("type"), list):
+        yield way
+        return
+    values = [way["const"]] if "const" in way else way.get("enum")
+    for name in (each for each in TYPES if each in types):
+        if not isinstance(values, list):
+            yield way | {"type": name}
+        elif own := [each for each in values if name in _TYPES_OF[type(each)]]:
+            listed = {} if "const" in way else {"enum": own}
+            yield NULL if name == "null" else way | {"type": name} | listed
+
+
+def properties_of(root: Schema) -> dict[str, Any]:
+    tops = (each.get("properties") for each in [root, *alternatives(root, root)])
+    return next((each for each in tops if isinstance(each, dict)), {})
 
 
 def listed_strings(way: Schema) -> list[str]:

@@ -72,7 +72,7 @@ class ResponseReader(Reader):
         super().__init__(stream)
         self._regions, self._call_parser, self._gap = regions, calls, gap
         self.phase = Phase.START
-        self._has_reasoned = self._was_reasoning = self._follows_region = False
+        self.is_in_call = self._has_reasoned = self._was_reasoning = self._follows_region = False
         self._text, self._reasoning, self._calls = "", "", list[ToolCall]()  # of this token
         self._text_space = self._reasoning_space = ""  # held until more follows
         self._call = ""  # the last line of an open call
@@ -127,7 +127,7 @@ class ResponseReader(Reader):
         if not is_token and word in regions.delimiters.tokens:
             return True
         if word in regions.reasoning_openers:
-            return not is_token and self.phase is not Phase.START
+            return self.phase is Phase.TEXT if is_token else self.phase is not Phase.START
         is_json = word in regions.call_closers and calls and calls.has_json_strings
         return bool(is_json) and not _WHOLE_STRINGS.fullmatch(self._call)
 
@@ -141,11 +141,14 @@ class ResponseReader(Reader):
             kind, field, text = event["type"], event["field"], event.get("text", "")
             if field == CALLS:
                 self._call = (self._call + text).rpartition("\n")[2] if text else ""
-                if kind == "region_close":
+                self.is_in_call = kind != "region_close"
+                if not self.is_in_call:
                     self._add_calls(*event["value"])
             elif field in REASONING:
                 self.phase = Phase.REASONED if kind == "region_close" else Phase.REASONING
                 self._follows_region = self._was_reasoning = True
+                if kind == "region_open" and self._has_reasoned:
+                    self._reasoning_space = "\n"
                 self._add_reasoning(text.replace(BREAK, ""))
             else:
                 self._add_text(text.replace(BREAK, ""))

@@ -38,6 +38,11 @@ def callable_tools(request: Request) -> list[Tool]:
     return [] if choice == "none" else [*request.tools]
 
 
+def is_enforced(tool: Tool, request: Request) -> bool:
+    """Whether a grammar holds its arguments to its schema."""
+    return tool.strict or request.tool_choice != "auto"
+
+
 @contextmanager
 def naming(tool: Tool) -> Iterator[None]:
     try:
@@ -48,6 +53,9 @@ def naming(tool: Tool) -> Iterator[None]:
 
 def _parameters(tool: Tool) -> dict[str, Any]:
     schema = json_object("its parameters", tool.parameters) or {"type": "object", "properties": {}}
+    for keyword, empty in (("properties", dict), ("required", list)):
+        if schema.get(keyword, ...) is None:  # as Go writes an empty one
+            schema[keyword] = empty()
     properties, required = schema.get("properties", {}), schema.get("required", [])
     if schema.get("type", "object") != "object":
         raise RequestError("its parameters must be a schema of the type object")

@@ -27,7 +27,13 @@ VACUOUS: dict[str, list[object]] = {
     "dependentRequired": [{}],
     "dependentSchemas": [{}],
     "not": [False],
+    "properties": [None],  # as Go writes an empty one
+    "required": [None],
 }
+# llguidance has no look-ahead. This is zod 4's pattern for an email address, and its equal.
+_DOMAIN = r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]" + _DOMAIN
+_PLAIN_EMAIL = r"^([A-Za-z0-9_'+-]+\.)*[A-Za-z0-9_'+-]*[A-Za-z0-9_+-]" + _DOMAIN
 # Keywords that do nothing without one of some others.
 PARTNERS = {
     "if": {"then", "else"},
@@ -43,7 +49,7 @@ _NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
 def read_schema(text: str) -> Schema:
     try:
-        root = json.loads(text, parse_int=_exact)
+        root = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise RequestError(f"json_schema cannot be read as JSON: {error}") from None
     if not isinstance(root, dict):
@@ -51,8 +57,13 @@ def read_schema(text: str) -> Schema:
     for schema in subschemas(root):
         for keyword in [each for each in schema if _is_vacuous(each, schema)]:
             del schema[keyword]
+        if schema.get("not") in ({}, True):  # zod's way to admit nothing
+            schema.clear()
+            schema["allOf"] = [False]
+        if schema.get("pattern") == _EMAIL:
+            schema["pattern"] = _PLAIN_EMAIL
         _require_discriminator(schema, root)
-    return root
+    return _with_exact_numbers(root)
 
 
 def spaced(schema: Schema) -> Schema:
@@ -85,6 +96,8 @@ def referent(schema: Any, root: Schema) -> Any:
 
 
 def _is_vacuous(keyword: str, schema: Schema) -> bool:
+    if keyword in ("default", "examples"):
+        return True
     if keyword == "format":
         return isinstance(schema[keyword], str) and schema[keyword] not in FORMATS
     if keyword in PARTNERS:
@@ -121,6 +134,11 @@ def _required(schema: Schema) -> list[str]:
 def _mapping(value: object) -> dict[str, Any]:
     """llguidance says what is wrong with a malformed schema, so here it is only passed over."""
     return value if isinstance(value, dict) else {}
+
+
+def _with_exact_numbers(root: Schema) -> Schema:
+    checked: Schema = json.loads(json.dumps(root), parse_int=_exact)
+    return checked
 
 
 def _exact(digits: str) -> int:

@@ -1,6 +1,8 @@
 import json
+import re
 import threading
 from concurrent.futures import wait
+from itertools import product
 from typing import Literal
 
 import pydantic
@@ -73,6 +75,8 @@ def test_a_schema_may_be_a_dict_or_text_and_keeps_the_order_of_its_properties():
         {"propertyNames": {"type": "string"}},
         {"format": "uuid4"},
         {"uniqueItems": False},
+        {"required": None, "properties": None},
+        {"default": 2**63, "examples": [2**63]},
         {"unevaluatedProperties": True, "dependentRequired": {}},
         {"if": {"type": "string"}, "minContains": 2},
     ],
@@ -89,6 +93,21 @@ def test_a_property_or_a_constant_may_look_like_such_a_keyword():
     schema = {"properties": {"format": {"const": {"format": "x"}}}, "required": ["format"]}
     assert accepts(Guide(json_schema=schema), '{"format": {"format": "x"}}')
     assert not accepts(Guide(json_schema=schema), '{"format": {}}')
+
+
+def test_a_schema_may_admit_nothing_as_zod_writes_that():
+    optional = {"anyOf": [{"not": {}}, {"type": "integer"}]}
+    guide = Guide(json_schema={"properties": {"a": optional, "b": {"not": {}}}})
+    texts = ('{"a": 1}', '{"a": null}', '{"b": 1}')
+    assert [accepts(guide, each) for each in texts] == [True, False, False]
+
+
+def test_zods_pattern_for_an_email_address_is_enforced():
+    local = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]"
+    pattern = local + r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+    guide = Guide(json_schema={"type": "string", "pattern": pattern})
+    for text in ("".join(each) + "@b.org" for each in product("a.'", repeat=4)):
+        assert accepts(guide, f'"{text}"') == bool(re.search(pattern, text)), text
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -115,6 +115,8 @@ def test_a_resumed_answer_goes_on_from_any_token(with_tokens):
         '{"name": "clock", "arguments": {"a": NaN}}',
         '{"name": "clock", "arguments": {"a": "\\ud800"}}',
         '{"name": ["clock"]}',
+        '{"name": "weather", "city": "Oslo"}',
+        '{"name": "weather", "args": {"city": "Oslo"}}',
         '"clock"',
         "[]",
         "",
@@ -153,9 +155,17 @@ def test_a_tag_that_is_spelled_out_is_text_if_the_model_has_a_token_for_it(with_
     assert outcome(answer_to(with_tokens, asking(), *parts)) == ("a</think>b", TIME, [], "stop")
 
 
-def test_reasoning_starts_only_an_answer(runner):
-    answer = answer_to(runner, asking(), ["Models write <think>x</think> first."])
-    assert outcome(answer) == ("", "Models write <think>x</think> first.", [], "stop")
+@pytest.mark.parametrize("is_spelled", [False, True])
+def test_reasoning_starts_only_an_answer(runner, is_spelled):
+    text = "Models write <think>x</think> first."
+    answer = answer_to(runner, asking(), [text] if is_spelled else text)
+    assert outcome(answer) == ("", text, [], "stop")
+
+
+@pytest.mark.parametrize("guide", [Guide(regex=""), Guide(choice=[""])])
+def test_a_guide_may_allow_no_text_after_the_reasoning(runner, guide):
+    request = asking(tools=(), reasoning_effort="low", guide=guide)
+    assert outcome(answer_to(runner, request, THOUGHT + "No")) == (REASONING, "", [], "stop")
 
 
 def test_a_request_as_released_keeps_its_text(runner):

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -12,6 +13,7 @@ from draftwire.settings import ModelSettings
 from tests.support.chats import QUESTION, TAGS, TEMPLATE, WEATHER, asking, call, written
 from tests.support.models import END, byte_tokenizer
 from verifier_svc.api.preparation import Preparer
+from verifier_svc.chat import calls
 from verifier_svc.chat.chat import Chat
 from verifier_svc.engine.text import TextStream
 from verifier_svc.limits import Limits
@@ -53,8 +55,8 @@ def read(turn, text):
     tokenizer = byte_tokenizer()
     reader = turn.reader(TextStream(tokenizer, []))
     pieces = [reader.read(each, is_last=False) for each in tokenizer.encode(text)]
-    texts, reasonings, calls = zip(*pieces, reader.read(None, is_last=True), strict=True)
-    return "".join(reasonings), "".join(texts), [(e.name, e.arguments) for e in sum(calls, ())]
+    texts, reasonings, made = zip(*pieces, reader.read(None, is_last=True), strict=True)
+    return "".join(reasonings), "".join(texts), [(e.name, e.arguments) for e in sum(made, ())]
 
 
 def test_calls_that_a_template_would_drop_still_reach_the_model():
@@ -70,6 +72,28 @@ def test_a_template_with_no_tools_is_told_of_them_in_its_messages(template, role
     assert '"description": "Of a city.", "parameters": {"city": {"type": "string"}}' in start
     results = "The tool weather returned: rain\nThe tool weather returned: {sun}\n"
     assert rest.startswith(f"[assistant]{CALLS}[user]{results}")
+
+
+def test_results_join_the_users_next_message_so_that_roles_alternate():
+    prompt = prompt_of(PLAIN, asking([*HISTORY, Message("user", "And then?")]))
+    assert prompt.endswith("rain\nThe tool weather returned: {sun}\n\nAnd then?")
+
+
+def test_a_template_that_refuses_text_beside_calls_gets_the_calls():
+    template = OWN.replace(
+        "{{ m.content }}",
+        "{{ raise_exception('no') if m.content and m.tool_calls else m.content }}",
+    )
+    prompt = chat_of(template, tool_format=ToolFormat.XML).prepare(asking(HISTORY)).prompt
+    assert "[assistant]" + '<use weather>{"city": "Malmö"}</use>' * 2 in prompt
+
+
+def test_null_stands_for_what_is_empty():
+    tool = Tool("clock", parameters={"type": "object", "properties": None, "required": None})
+    made = Message("assistant", "", tool_calls=[ToolCall(id="1", name="clock", arguments="null")])
+    prompt = prompt_of(PLAIN, asking([*QUESTION, made], tools=[tool], tool_choice="required"))
+    assert '"parameters": {}}' in prompt
+    assert prompt.endswith(written("clock"))
 
 
 def test_a_system_message_is_kept_before_the_tools():
@@ -104,6 +128,14 @@ def test_the_last_message_can_be_continued():
     assert prompt_of(TEMPLATE, request) == "[u]Weather?[a]It is"
 
 
+def test_a_call_cannot_be_continued_under_a_grammar():
+    begun = Message("assistant", '<tool_call>{"name": "clock"')
+    request = asking([*QUESTION, begun], continue_final_message=True)
+    assert read(chat_of(TEMPLATE).prepare(request), "}</tool_call>")[2] == [call("clock")]
+    with pytest.raises(RequestError, match="ends inside a call"):
+        prompt_of(TEMPLATE, replace(request, tool_choice="required"))
+
+
 def test_an_option_splits_the_reasoning_of_every_chat():
     turn = chat_of(TEMPLATE, split_reasoning=True).prepare(Request(QUESTION))
     assert read(turn, "<think>a</think>b") == ("a", "b", [])
@@ -130,6 +162,37 @@ def test_an_option_overrides_the_format():
     assert read(turn, script) == ("", "", [call("weather", city=" 1")])
     with pytest.raises(StartupError, match="--tool-format xml needs a chat template that shows"):
         chat_of(PLAIN, tool_format=ToolFormat.XML)
+
+
+@pytest.mark.parametrize(
+    ("schema", "value", "expected"),
+    [
+        ({"type": "string", "maxLength": 9}, '"a"', '"a"'),
+        ({"oneOf": [{"const": "1"}, {"const": "true"}]}, "1", "1"),
+        ({"allOf": [{"type": "string"}]}, "1", "1"),
+        ({"type": ["string", "null"], "enum": ["None", None]}, "None", "None"),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": ["integer", "string"]}, "1", 1),
+    ],
+)
+def test_a_free_value_in_xml_takes_its_type_from_the_schema(schema, value, expected):
+    tool = Tool("f", parameters={"properties": {"a": schema}})
+    turn = chat_of(OWN, tool_format=ToolFormat.XML).prepare(asking(tools=[tool]))
+    script = f"<tool_call><function=f><parameter=a>{value}</parameter></function></tool_call>"
+    assert read(turn, script)[2] == [call("f", a=expected)]
+
+
+def test_references_do_not_multiply_the_work_on_a_schema(monkeypatch):
+    ways = {"anyOf": [{"type": "string"}] * 1100}
+    properties = {f"p{each}": {"$ref": "#/$defs/a"} for each in range(1100)}
+    request = asking(tools=[Tool("f", parameters={"properties": properties, "$defs": {"a": ways}})])
+    chat = chat_of(OWN, tool_format=ToolFormat.XML)
+    with pytest.raises(RequestError, match="the length of the grammar"):
+        chat.prepare(replace(request, tool_choice="required"))
+    monkeypatch.setattr(calls, "alternatives", followed := Mock(wraps=calls.alternatives))
+    script = "<tool_call><function=f><parameter=p7>1</parameter></function></tool_call>"
+    assert read(chat.prepare(request), script)[2] == [call("f", p7="1")]
+    assert followed.call_count == 1
 
 
 def test_a_schema_that_xml_cannot_follow_is_refused_by_its_tools_name():

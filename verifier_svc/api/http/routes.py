@@ -137,9 +137,7 @@ class OpenAiApi:
                     usage = body.stream_options.include_usage
                     return await _stream(request, chunks, reply, usage=usage)
                 answers = Completion.join_all([chunk async for chunk in chunks])
-            # With logprobs this can be large, and `dumps` would hold every thread up meanwhile.
-            encode = json.JSONEncoder().iterencode
-            text = await asyncio.to_thread(lambda: "".join(encode(reply.whole(answers))))
+            text = await asyncio.to_thread(lambda: _long_json(reply.whole(answers)))
             return web.json_response(text=text)
 
 
@@ -177,6 +175,11 @@ async def _name_request(request: web.Request, response: web.StreamResponse) -> N
         response.headers[ID_HEADER] = request[CALL_ID]
 
 
+def _long_json(value: object) -> str:
+    """With logprobs it can be large, and `dumps` would hold every thread up meanwhile."""
+    return "".join(json.JSONEncoder().iterencode(value))
+
+
 async def _stream(
     request: web.Request, chunks: AsyncIterator[Chunk], reply: Reply, *, usage: bool
 ) -> web.StreamResponse:
@@ -188,12 +191,17 @@ async def _stream(
     async def send(data: str) -> None:
         await response.write(f"data: {data}\n\n".encode())
 
+    def events(chunk: Chunk) -> list[str]:
+        parts = (each | {"usage": None} if usage else each for each in reply.parts(chunk))
+        return [_long_json(e) if chunk.prompt_logprobs else json.dumps(e) for e in parts]
+
     with suppress(ConnectionError):  # the client has gone
         await response.prepare(request)
         try:
             while chunk:
-                for part in reply.parts(chunk):
-                    await send(json.dumps(part | {"usage": None} if usage else part))
+                is_long = bool(chunk.prompt_logprobs)
+                for event in await asyncio.to_thread(events, chunk) if is_long else events(chunk):
+                    await send(event)
                 chunk = await anext(chunks, None)
             if usage:
                 await send(json.dumps(reply.last_part()))
