@@ -1,6 +1,6 @@
 """A script: runs one outside client against a verifier, and prints what happened as JSON.
 
-Its arguments are a function's name here, the API's URL, and "stream" or "whole".
+Its arguments are a function's name here, the API's URL, "stream" or "whole", and an agent's task.
 """
 
 import asyncio
@@ -8,8 +8,15 @@ import json
 import sys
 
 MODEL, KEY = "model", "key"
-SYSTEM = "Use the tools, one at a time, and never guess."
-QUESTION = "Which city does Ingrid live in, and what is the temperature there now?"
+SYSTEM = "Use the tools to find facts. Once you have them, answer in plain text, with no call."
+# Allowed both calls at once, SmolLM3 guesses the city that it should have waited for.
+TASKS = {
+    "in turn": (
+        "Which city does Ingrid live in, and what is the temperature there now?",
+        {"parallel_tool_calls": False},
+    ),
+    "at once": ("Which city does Ingrid live in, and what is the temperature in Lima now?", {}),
+}
 called = []
 
 
@@ -32,20 +39,21 @@ SCHEMAS = {
 }
 
 
-def with_openai(url, streams):
+def with_openai(url, streams, question, options):
     import openai
+    from openai.lib.streaming.chat import ChatCompletionStreamState
 
     client = openai.OpenAI(base_url=url, api_key=KEY)
     about = (
         {"name": n, "description": f.__doc__, "parameters": SCHEMAS[n]}
         for n, f in FUNCTIONS.items()
     )
-    fields = {"model": MODEL, "temperature": 0, "reasoning_effort": "none"}
+    fields = {"model": MODEL, "temperature": 0, "reasoning_effort": "none", **options}
     fields["tools"] = [{"type": "function", "function": each} for each in about]
-    messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": QUESTION}]
+    messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question}]
     for _ in range(6):
         if streams:
-            state = openai.lib.streaming.chat.ChatCompletionStreamState()
+            state = ChatCompletionStreamState()
             for part in client.chat.completions.create(messages=messages, stream=True, **fields):
                 state.handle_chunk(part)
             reply = state.get_final_completion()
@@ -60,7 +68,7 @@ def with_openai(url, streams):
     return None
 
 
-async def with_agents_sdk(url, streams):
+async def with_agents_sdk(url, streams, question, options):
     import agents
     import openai
 
@@ -71,24 +79,24 @@ async def with_agents_sdk(url, streams):
         instructions=SYSTEM,
         tools=[*map(agents.function_tool, FUNCTIONS.values())],
         model=agents.OpenAIChatCompletionsModel(MODEL, client),
-        model_settings=agents.ModelSettings(temperature=0, reasoning={"effort": "none"}),
+        model_settings=agents.ModelSettings(temperature=0, reasoning={"effort": "none"}, **options),
     )
     if not streams:
-        return (await agents.Runner.run(agent, QUESTION)).final_output
-    result = agents.Runner.run_streamed(agent, QUESTION)
+        return (await agents.Runner.run(agent, question)).final_output
+    result = agents.Runner.run_streamed(agent, question)
     async for _ in result.stream_events():
         pass
     return result.final_output
 
 
-def with_langchain(url, streams):
+def with_langchain(url, streams, question, options):
     from langchain.agents import create_agent
     from langchain_openai import ChatOpenAI
 
-    options = {"temperature": 0, "reasoning_effort": "none", "streaming": streams}
-    model = ChatOpenAI(model=MODEL, base_url=url, api_key=KEY, **options)
+    fields = {"temperature": 0, "reasoning_effort": "none", "streaming": streams}
+    model = ChatOpenAI(model=MODEL, base_url=url, api_key=KEY, model_kwargs=options, **fields)
     agent = create_agent(model, [*FUNCTIONS.values()], system_prompt=SYSTEM)
-    return agent.invoke({"messages": [("user", QUESTION)]})["messages"][-1].content
+    return agent.invoke({"messages": [("user", question)]})["messages"][-1].content
 
 
 def errors(url, streams):
@@ -116,7 +124,7 @@ def errors(url, streams):
 
 
 if __name__ == "__main__":
-    name, url, mode = sys.argv[1:]
-    answer = globals()[name](url, mode == "stream")
+    name, url, mode, *task = sys.argv[1:]
+    answer = globals()[name](url, mode == "stream", *(TASKS[task[0]] if task else ()))
     answer = asyncio.run(answer) if asyncio.iscoroutine(answer) else answer
     print(json.dumps({"answer": answer, "called": called}))

@@ -23,7 +23,10 @@ QUIET = {
     "HF_DATASETS_OFFLINE": "1",
     "NO_PROXY": "127.0.0.1",
 }
-CALLED = [["find_city", "Ingrid"], ["get_temperature", "Tromsø"]]
+CALLED = {
+    task: [["find_city", "Ingrid"], ["get_temperature", city]]
+    for task, city in (("in turn", "Tromsø"), ("at once", "Lima"))
+}
 
 pytestmark = [
     pytest.mark.skipif(not PYTHON.exists(), reason="run make test-clients"),
@@ -36,8 +39,8 @@ def outside(*arguments, cwd=None):
     return subprocess.check_output(command, env=os.environ | QUIET, cwd=cwd, text=True)
 
 
-def run_script(name, ports, mode):
-    printed = outside(script.__file__, name, f"http://{ports['--http-port']}/v1", mode)
+def run_script(name, ports, *arguments):
+    printed = outside(script.__file__, name, f"http://{ports['--http-port']}/v1", *arguments)
     return json.loads(printed.splitlines()[-1])
 
 
@@ -55,32 +58,47 @@ def agent_ports(tmp_path_factory):
             yield ports
 
 
+@pytest.mark.parametrize("task", script.TASKS)
 @pytest.mark.parametrize("mode", ["whole", "stream"])
 @pytest.mark.parametrize("client", ["with_openai", "with_agents_sdk", "with_langchain"])
-def test_an_agent_calls_two_tools_and_answers(agent_ports, client, mode):
-    result = run_script(client, agent_ports, mode)
-    assert result["called"] == CALLED
+def test_an_agent_calls_two_tools_and_answers(agent_ports, client, mode, task):
+    result = run_script(client, agent_ports, mode, task)
+    assert result["called"] == CALLED[task]
     assert "17" in result["answer"]
 
 
-@pytest.mark.parametrize("effort", ["none", "high"])
-def test_so_does_one_over_grpc_with_reasoning_and_without(agent_ports, effort):
+def loop_over_grpc(ports, task, effort, choices):
+    """The answers, in as many turns as there are choices of tools."""
     tools = [Tool(name, f.__doc__, script.SCHEMAS[name]) for name, f in script.FUNCTIONS.items()]
-    options = {"tools": tools, "reasoning_effort": effort, "sampling": Sampling(temperature=0)}
-    messages = [Message("system", script.SYSTEM), Message("user", script.QUESTION)]
+    (question, options), answers = script.TASKS[task], []
+    messages = [Message("system", script.SYSTEM), Message("user", question)]
+    fields = {"tools": tools, "reasoning_effort": effort, "sampling": Sampling(temperature=0)}
     script.called.clear()
-    with Client(agent_ports["--port"], api_key=script.KEY) as client:
-        for _ in range(6):
-            answer = client.generate(Request(messages, max_tokens=1500, **options))
-            assert bool(answer.reasoning) == (effort == "high")
+    with Client(ports["--port"], api_key=script.KEY) as client:
+        for choice in choices:
+            request = Request(messages, max_tokens=1500, tool_choice=choice, **fields, **options)
+            answers.append(answer := client.generate(request))
             if not answer.tool_calls:
                 break
             messages.append(answer.message)
             for call in answer.tool_calls:
                 result = script.FUNCTIONS[call.name](**json.loads(call.arguments))
                 messages.append(Message("tool", result, tool_call_id=call.id))
-    assert (script.called, answer.finish_reason) == (CALLED, "stop")
+    assert (script.called, answer.finish_reason) == (CALLED[task], "stop")
     assert "17" in answer.text
+    return answers
+
+
+@pytest.mark.parametrize("task", script.TASKS)
+def test_so_does_one_over_grpc(agent_ports, task):
+    answers = loop_over_grpc(agent_ports, task, "none", ["auto"] * 6)
+    assert not any(each.reasoning for each in answers)
+
+
+def test_one_that_reasons_answers_once_its_tools_are_taken_away(agent_ports):
+    """While it reasons, SmolLM3 goes on calling for as long as it may."""
+    answers = loop_over_grpc(agent_ports, "in turn", "high", ["auto", "auto", "none"])
+    assert all(each.reasoning for each in answers)
 
 
 @pytest.mark.parametrize("mode", ["whole", "stream"])
