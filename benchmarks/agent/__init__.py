@@ -1,0 +1,1 @@
+"""Tool calls with real models: `python -m benchmarks.agent --help`."""
