@@ -15,7 +15,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PRIVATE_PORTS = VerifierSettings(ModelSettings(), port=0, draft_port=0, http_port=0)
 
-ModelName = Annotated[str, Option(help="The target: a hub name or a folder.")]
+ModelName = Annotated[
+    str, Option(help="The target: a hub name, a folder, a GGUF file, or REPOSITORY:Q4_K_M.")
+]
 Raw = Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")]
 
 
@@ -74,7 +76,7 @@ class PairOptions:
     model: ModelName = DEFAULT_MODEL
     draft_model: Annotated[
         str | None,
-        Option(help="A hub name or a folder. Only the default target has a default draft."),
+        Option(help="Named as --model is. Only the default target has a default draft."),
     ] = None
     draft_revision: Annotated[str | None, Option(help="--revision for the draft model.")] = None
     draft_device: Annotated[

@@ -67,7 +67,7 @@ def drafter(
             f" addresses. By default, {DrafterSettings.verifiers[0]}."
         ),
     ] = None,
-    draft_model: Annotated[str, Option(help="A hub name or a folder.")] = "",
+    draft_model: Annotated[str, Option(help="A hub name, a folder or a GGUF file.")] = "",
     model: Annotated[
         str | None, Option(help="The target, whose tables eagle3, dflash and mtp need.")
     ] = None,

@@ -13,8 +13,9 @@ find_package(Threads REQUIRED)
 function(add_kernels instruction_set)
   set(name _cpu_${instruction_set})
   nanobind_add_module(${name} NOMINSIZE NB_SUPPRESS_WARNINGS
-    cpu/attention.cpp cpu/bind_decoder.cpp cpu/bind_layers.cpp cpu/bind_sampling.cpp
-    cpu/elementwise.cpp cpu/linear.cpp cpu/module.cpp cpu/threads.cpp)
+    cpu/attention.cpp cpu/bind_decoder.cpp cpu/bind_layers.cpp cpu/bind_linear.cpp
+    cpu/bind_sampling.cpp cpu/dense.cpp cpu/elementwise.cpp cpu/module.cpp cpu/quantised.cpp
+    cpu/threads.cpp)
   # Each module gets its own namespace, because nanobind knows a class by its C++ name.
   target_compile_definitions(${name} PRIVATE MODULE_NAME=${name} draftwire=draftwire_${instruction_set})
   # -ffp-contract=off: see multiply_add in cpu/simd.h. The two -fno flags change no result; they
@@ -27,6 +28,6 @@ endfunction()
 
 add_kernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernels(avx2 -mavx2 -mfma)
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
   add_kernels(avx512 -mavx512f -mavx512vl -mavx512dq -mavx512bw -mfma)
 endif()

@@ -65,6 +65,7 @@ PARTS: dict[str, Part] = {
     "answers": partial(_measure, "answers"),
     "sampling": partial(_measure, "sampling"),
     "attention": partial(_measure, "attention"),
+    "quantised": partial(_measure, "quantised"),
     "steps": partial(_measure, "steps"),
     "in-process": partial(_measure, "services", in_process=True),
     "services": partial(_measure, "services", in_process=False),

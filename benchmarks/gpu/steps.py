@@ -51,7 +51,7 @@ def measure(setup: Setup) -> Iterator[Figure]:
     model, held = runner.model, Format(runner.dtype)
     table = model.embedding.stored
     unread = 0 if model.config.tie_word_embeddings else held.held_bytes(table.shape)
-    weight_bytes = model.held_bytes(held) - unread
+    weight_bytes = runner.weight_bytes - unread
     sample = torch.rand(min(weight_bytes, 2**31) // 4, device=gpu.device)
     reading, plain, verifying = microseconds(gpu, repeats, sample.sum, step(Tree()), step(TREE))
     floor = [each * weight_bytes / sample.nbytes for each in reading]

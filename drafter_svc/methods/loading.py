@@ -35,7 +35,7 @@ def method_of(settings: DrafterSettings, progress: "Progress" = lambda _: None) 
         return asked
     from draftwire.weights.repository import Repository
 
-    repository = Repository(settings.model.name, settings.model.revision)
+    repository = Repository(settings.model.name, settings.model.revision, progress)
     with repository.reading():
         found = _detect(repository, repository.config_json(), progress)
         if (asked, found) == (Method.MTP, Method.MODEL):
@@ -85,6 +85,8 @@ def _neighbour(settings: DrafterSettings) -> "Neighbour":
 def _detect(repository: "Repository", config: dict[str, Any], progress: "Progress") -> Method:
     from drafter_svc.methods.heads.formats import head_weights
 
+    if repository.gguf:
+        return Method.MODEL
     if kind := config.get("speculators_model_type"):
         if kind not in (Method.EAGLE3, Method.DFLASH):
             raise ValueError(f"its speculators_model_type is {kind}, not eagle3 or dflash")

@@ -17,7 +17,8 @@ from draftwire.cache.span import Span
 from draftwire.sampling.tree import MAX_NODES
 from draftwire.sampling.verification import Sampler
 from draftwire.settings import Dtype
-from draftwire.weights.formats import Encoded, Format
+from draftwire.weights.formats import Format
+from draftwire.weights.quantised import Matrix
 
 Kernel = Callable[[Tensor], Tensor]  # from [rows, inputs] to [rows, outputs]
 Angles = tuple[Tensor, Tensor]  # RoPE's cosines and sines, each [1, rows, rotary_dim]
@@ -33,6 +34,10 @@ class Activation(Enum):
 
 
 class LinearKernel(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Its outputs and inputs."""
+
     def __call__(self, x: Tensor) -> Tensor: ...
 
     def rows(self, indices: Tensor) -> Tensor:
@@ -133,6 +138,7 @@ class Backend(ABC):
     device: torch.device
     sampler: Sampler
     prefill_chunk: int  # the default
+    mixes_types = False  # whether each matrix may keep its own
     gpu_memory = 0  # in bytes. A device that has any also works while the host goes on.
 
     @abstractmethod
@@ -144,10 +150,14 @@ class Backend(ABC):
         """The type of the KV, and of what its kernels give."""
 
     @abstractmethod
-    def linear(self, weight: Encoded, bias: Tensor | None) -> LinearKernel: ...
+    def linear(self, weight: Matrix, bias: Tensor | None, held: Format) -> LinearKernel: ...
 
     @abstractmethod
-    def experts(self, up: Tensor, down: Tensor, held: Format) -> ExpertsKernel:
+    def join(self, parts: Sequence[Any]) -> LinearKernel:
+        """One that gives the outputs of several of its own, side by side."""
+
+    @abstractmethod
+    def experts(self, up: Matrix, down: Matrix, held: Format) -> ExpertsKernel:
         """Both are [experts, outputs, inputs]."""
 
     @abstractmethod

@@ -25,13 +25,14 @@ class Model:
         tensors = [each for e in shared for each in (e.stored, e.stored_bias) if each]
         return weights.dtype([*tensors, *self._experts()])
 
-    def held_bytes(self, held: Format) -> int:
-        """Of the matrices. Tied ones count once."""
+    def matrices(self) -> list[Stored]:
+        """Tied ones count once."""
         linears = (each.stored for each in self.operations if isinstance(each, Linear))
-        shapes = {each.tied_to or each.name: each.held_shape for each in linears}
-        return sum(
-            map(held.held_bytes, (*shapes.values(), *(e.held_shape for e in self._experts())))
-        )
+        return [*{each.tied_to or each.name: each for each in linears}.values(), *self._experts()]
+
+    def held_bytes(self, held: Format) -> int:
+        """Of the matrices, if all were held in this way."""
+        return sum(held.held_bytes(each.held_shape) for each in self.matrices())
 
     def row_elements(self) -> int:
         """An estimate of the most values that one row has at once, on its way through."""

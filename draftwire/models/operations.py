@@ -3,9 +3,11 @@
 Until it is loaded, each runs a cheap stand-in with no weights, which is what probe.py tries.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache, partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -25,6 +27,7 @@ from draftwire.distributed.tables import embed, join_logits
 from draftwire.settings import Dtype
 from draftwire.weights.formats import Format
 from draftwire.weights.loader import Stored, Weights
+from draftwire.weights.quantised import Matrix, concatenate, layout_of
 
 
 class Split(Enum):
@@ -55,22 +58,35 @@ class Loader:
         dtype = torch.float32 if stored.is_float else None
         return self.read(stored).to(self.backend.device, dtype, copy=True)
 
+    def format_of(self, *matrices: Stored, own: torch.dtype | None = None) -> Format:
+        if not own and self.backend.mixes_types:
+            own = self.weights.dtype(matrices)
+        return self.backend.format(self.asked, own) if own else self.format
+
+    def held_bytes(self, matrix: Stored) -> int:
+        quantised = self.weights.quantised_bytes(matrix)
+        return quantised or self.format_of(matrix).held_bytes(matrix.held_shape)
+
     def linear(self, *parts: "Linear") -> LinearKernel:
         """One product that gives the outputs of several, side by side. Tied ones share theirs."""
         first = parts[0]
         key = self.weights.find(first.stored), first.stored.cut, first.stored_bias
         if key not in self._tables:
-            weights = [
-                self.read(e.stored).T if e.is_transposed else self.read(e.stored) for e in parts
-            ]
-            weight = weights[0] if len(parts) == 1 else torch.cat(weights)
-            biases = [self.read(each.stored_bias) for each in parts if each.stored_bias]
-            # Of the ranks' shares, one holds the bias.
-            is_anothers = first.split is Split.INPUTS and self.group and self.group.rank.index
-            bias = torch.cat(biases) if biases and not is_anothers else None
-            own = first.own_dtype and self.backend.format(self.asked, first.own_dtype)
-            self._tables[key] = self.backend.linear((own or self.format).encode(weight), bias)
+            read = self.weights.read_matrix
+            pairs = [(e, read(e.stored, is_transposed=e.is_transposed)) for e in parts]
+            runs = groupby(pairs, lambda pair: layout_of(pair[1]))
+            kernels = [self._product(*zip(*run, strict=True)) for _, run in runs]
+            self._tables[key] = self.backend.join(kernels) if kernels[1:] else kernels[0]
         return self._tables[key]
+
+    def _product(self, parts: Sequence["Linear"], matrices: Sequence[Matrix]) -> LinearKernel:
+        first = parts[0]
+        biases = [self.read(each.stored_bias) for each in parts if each.stored_bias]
+        # Of the ranks' shares, one holds the bias.
+        is_anothers = first.split is Split.INPUTS and self.group and self.group.rank.index
+        bias = torch.cat(biases) if biases and not is_anothers else None
+        held = self.format_of(first.stored, own=first.own_dtype)
+        return self.backend.linear(concatenate(matrices), bias, held)
 
 
 class Operation(nn.Module):
@@ -189,10 +205,9 @@ class Experts(Operation):
         self._kernel: ExpertsKernel = self._stand_in
 
     def load(self, loader: Loader) -> None:
-        up, down = (
-            e.mT if self.is_transposed else e for e in map(loader.read, (self.up, self.down))
-        )
-        self._kernel = loader.backend.experts(up, down, loader.format)
+        read = partial(loader.weights.read_matrix, is_transposed=self.is_transposed)
+        held = loader.format_of(self.up, self.down)
+        self._kernel = loader.backend.experts(read(self.up), read(self.down), held)
         self._group = loader.group if self.down.cut else None
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -229,7 +244,7 @@ class _StandIn:
     """A matrix with one entry for each output. It rounds a row alike in any batch."""
 
     def __init__(self, outputs: int, inputs: int) -> None:
-        random = torch.Generator().manual_seed(0)
+        self.shape, random = (outputs, inputs), torch.Generator().manual_seed(0)
         self._sources = torch.randint(inputs, (outputs,), generator=random)
         self._factors = 2 * torch.rand(outputs, generator=random) - 1
         self._hashes = torch.randint(1, 1009, (inputs,), generator=random)

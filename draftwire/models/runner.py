@@ -70,16 +70,20 @@ class Runner:
         self.logit_rows = backend.logit_rows(self._capacity)
         self.neighbour = Neighbour(has_loaded=True, is_only=True)  # the best case, for now
         if claimed:
-            self._plan(backend.format(settings.dtype, claimed))
+            held = backend.format(settings.dtype, claimed)
+            self._plan(held, model.held_bytes(held))
         weights = fetch()
-        self._plan(held := backend.format(settings.dtype, model.stored_dtype(weights)))
-        model.load(Loader(weights, backend, settings.dtype, held, group))
+        held = backend.format(settings.dtype, model.stored_dtype(weights))
+        loader = Loader(weights, backend, settings.dtype, held, group)
+        self.weight_bytes = sum(map(loader.held_bytes, model.matrices()))
+        self._plan(held, self.weight_bytes)
+        model.load(loader)
         weights.require_all_read()
         self.dtype, dtype = held.dtype, backend.compute_dtype(held)
         backend.check_kernels(model.attention, dtype)
         self.neighbour = neighbour() if backend.gpu_memory else Neighbour()
         # Measured again, since the other service may have loaded onto this device meanwhile.
-        pages, self.max_context = self._plan(held, is_loaded=True)
+        pages, self.max_context = self._plan(held, self.weight_bytes, is_loaded=True)
         self.executor = backend.executor(model.attention, dtype, pages, self._capacity)
         self.pool = PagePool(pages, caching=settings.prefix_cache)
 
@@ -94,10 +98,10 @@ class Runner:
         table.release()
         return hidden.states
 
-    def _plan(self, held: Format, *, is_loaded: bool = False) -> tuple[int, int]:
+    def _plan(self, held: Format, weight_bytes: int, *, is_loaded: bool = False) -> tuple[int, int]:
         """The KV pages and the context that fit."""
         backend, model, dtype = self.backend, self._model, self.backend.compute_dtype(held)
-        weights = 0 if is_loaded else model.held_bytes(held)
+        weights = 0 if is_loaded else weight_bytes
         page_bytes = sum(each.kv.page_bytes(dtype.itemsize) for each in model.attention)
         settings = self._settings
         if settings.is_beside_target and backend.gpu_memory:
@@ -108,7 +112,7 @@ class Runner:
             needed=weights + backend.working_bytes(self._capacity, dtype),
             page_bytes=page_bytes,
             available=self._free_memory(),
-            default_room=partial(self._default_room, model.held_bytes(held), page_bytes),
+            default_room=partial(self._default_room, weight_bytes, page_bytes),
         )
 
     def _default_room(self, weight_bytes: int, page_bytes: int, left: int) -> int:
@@ -149,7 +153,7 @@ class ModelRunner(Runner):
         group = Group(rank, backend.device) if rank else None
         shard = Shard(rank.index, rank.count) if rank else None
         self.hardware, self._mirror = backend.hardware, None
-        self.checkpoint = checkpoint = Checkpoint(settings.name, settings.revision)
+        self.checkpoint = checkpoint = Checkpoint(settings.name, settings.revision, progress)
         with checkpoint.reading():
             self.model = model = CausalModel(checkpoint.config, shard)
             self.vocab_size, self.width = model.vocab_size, model.width
@@ -164,7 +168,7 @@ class ModelRunner(Runner):
                 settings,
                 backend,
                 draft=draft,
-                claimed=checkpoint.dtype,
+                claimed=None if checkpoint.is_quantised else checkpoint.dtype,
                 group=group,
                 neighbour=lambda: _of_rank_0(neighbour(self), group),
             )

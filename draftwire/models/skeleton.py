@@ -90,8 +90,6 @@ def freeze_rope(model: Any) -> None:
 def _objections(whole: Any, text: Any) -> Iterator[str]:
     if text.model_type in FETCH_CODE:
         yield OWN_ATTENTION
-    if any(getattr(each, "quantization_config", None) for each in (whole, text)):
-        yield "it is quantised"
     if whole.is_encoder_decoder or getattr(text, "add_cross_attention", False):
         yield "it needs an encoder, by its is_encoder_decoder or add_cross_attention"
     if getattr(text, "use_bidirectional_attention", None) in (True, "all"):

@@ -2,23 +2,37 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from typing import Any
 
 from transformers import AutoConfig
 
 from draftwire.weights.repository import Repository
+from draftwire.weights.schemes import scheme_of
 from draftwire.weights.tokenizer import load_tokenizer
 
 
 class Checkpoint(Repository):
-    def __init__(self, name: str, revision: str | None = None) -> None:
-        super().__init__(name, revision)
-        folder = self.folder
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        progress: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        super().__init__(name, revision, progress)
+        self.config: Any
+        self.tokenizer: Any
         with self.reading():
-            self.config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            if self.gguf:
+                self.config = AutoConfig.for_model(**self.config_json())
+                self.tokenizer, ends = self.gguf.tokenizer()
+                self.eos_tokens = frozenset(ends)
+            else:
+                self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+                self.tokenizer = load_tokenizer(self)
+                self.eos_tokens = self._end_tokens()
             self.dtype = self.config.dtype or self.config.get_text_config().dtype  # as claimed
-            self.tokenizer: Any = load_tokenizer(self)
-            self.eos_tokens = self._end_tokens()
+            self.is_quantised = bool(self.gguf or scheme_of(self.config_json()).suffix)
         pairs = json.dumps(sorted(self.tokenizer.get_vocab().items()), separators=(",", ":"))
         self.tokenizer_fingerprint = hashlib.sha256(pairs.encode()).hexdigest()
 

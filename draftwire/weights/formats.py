@@ -2,28 +2,32 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from draftwire.settings import Dtype
+from draftwire.weights.quantised import Factor, Matrix, Quantised, centred
 
-class Encoded(NamedTuple):
-    values: Tensor  # [outputs, inputs]
-    scales: Tensor | None = None  # one for each output
+
+def held_dtype(asked: Dtype, stored: torch.dtype | None) -> torch.dtype:
+    return (stored or torch.float32) if asked == Dtype.AUTO else getattr(torch, asked)
 
 
 @dataclass(frozen=True)
 class Format:
-    """Floating-point numbers of one type."""
+    """Floating-point numbers of one type. A quantised matrix stays as it is stored."""
 
     dtype: torch.dtype
 
     def held_bytes(self, shape: tuple[int, ...]) -> int:
         return math.prod(shape) * self.dtype.itemsize
 
-    def encode(self, weight: Tensor) -> Encoded:
-        return Encoded(weight.to(self.dtype))
+    def encode(self, weight: Matrix) -> Matrix:
+        return weight if isinstance(weight, Quantised) else self._encode(weight)
+
+    def _encode(self, weight: Tensor) -> Matrix:
+        return weight.to(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -31,11 +35,12 @@ class Int8Format(Format):
     """Rounded to whole numbers, with a scale for each output. It is for drafts only."""
 
     def held_bytes(self, shape: tuple[int, ...]) -> int:
-        return math.prod(shape[:-1]) * (shape[-1] + 4)
+        return math.prod(shape[:-1]) * (shape[-1] + 4 * -(-shape[-1] // 256))
 
-    def encode(self, weight: Tensor) -> Encoded:
+    def _encode(self, weight: Tensor) -> Quantised:
         """It works in pieces, to need little memory."""
-        scales = torch.maximum(weight.amax(1), -weight.amin(1)).float().clamp(min=1e-30) / 127
-        pieces = zip(torch.split(weight, 1024), torch.split(scales[:, None], 1024), strict=True)
-        whole = [(rows / own).round().to(torch.int8) for rows, own in pieces]
-        return Encoded(torch.cat(whole), scales)
+        most = torch.maximum(weight.amax(-1, keepdim=True), -weight.amin(-1, keepdim=True))
+        scales = most.float().clamp(min=1e-30) / 127
+        pieces = zip(torch.split(weight, 1024, -2), torch.split(scales, 1024, -2), strict=True)
+        codes = [((rows / own).round() + 128).to(torch.uint8) for rows, own in pieces]
+        return Quantised(centred(8), torch.cat(codes, -2), (Factor(scales, weight.shape[-1]),))

@@ -1,22 +1,19 @@
 """Reads the tensors of targets, draft models and heads, one at a time."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
-from pickle import UnpicklingError
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from draftwire.weights.naming import Naming, Part
+from draftwire.weights.quantised import Matrix, Quantised
 from draftwire.weights.repository import Repository
+from draftwire.weights.tensors import stored_parts
 
 Progress = Callable[[str], None]
-
-FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 class Cut(NamedTuple):
@@ -24,6 +21,10 @@ class Cut(NamedTuple):
 
     axis: int
     ranges: tuple[range, ...]
+
+    def of(self, tensor: Tensor) -> Tensor:
+        pieces = [tensor.narrow(self.axis, each.start, len(each)) for each in self.ranges]
+        return torch.cat(pieces, self.axis)
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,6 @@ class Stored:
 class _Entry(NamedTuple):
     naming: Naming
     parts: list[Part]
-    dtypes: set[torch.dtype | str]  # a type that is no float of ours is known by its name
 
 
 class Weights:
@@ -74,17 +74,10 @@ class Weights:
         def names(stored: str) -> list[str]:
             return [name for name in naming.names(stored) if wanted(name)]
 
-        for file in repository.weight_files(self._progress, wanted=names, pickles=pickles):
-            try:
-                contents = _contents(file)
-            except SafetensorError as error:
-                raise repository.damage(file.name, error) from error
-            for part, dtype in contents:
-                for name in names(part.name):
-                    entry = self._entries.setdefault(name, _Entry(naming, [], set()))
-                    entry.parts.append(part)
-                    entry.dtypes.add(dtype)
-                    self._unread.add(name)
+        for part in stored_parts(repository, self._progress, names, pickles=pickles):
+            for name in names(part.name):
+                self._entries.setdefault(name, _Entry(naming, [])).parts.append(part)
+                self._unread.add(name)
         return self
 
     def __contains__(self, name: str) -> bool:
@@ -97,49 +90,59 @@ class Weights:
         raise ValueError(f"it lacks the tensor {stored.name}")
 
     def dtype(self, tensors: Iterable[Stored]) -> torch.dtype:
-        """The type that holds all of these exactly, whatever the config claims."""
-        found = {dtype for each in tensors for dtype in self._entries[self.find(each)].dtypes}
-        only = found.pop() if len(found) == 1 else None
+        """The type that holds all these exactly, whatever the config claims, if not quantised."""
+        found = {part.dtype for each in tensors for part in self._parts(each) if part.dtype}
+        only = torch.float32 if len(found) > 1 else found.pop() if found else torch.bfloat16
         return only if isinstance(only, torch.dtype) else torch.float32
+
+    def quantised_bytes(self, stored: Stored) -> int:
+        """Of the part of a matrix that is held, or 0 if it is not quantised."""
+        naming, parts = self._entries[self.find(stored)]
+        whole = sum(each.quantised_bytes // len(naming.names(each.name)) for each in parts)
+        return whole * math.prod(stored.held_shape) // math.prod(stored.shape)
 
     def read(self, stored: Stored) -> Tensor:
         """The part of it that is held. It may still map its file."""
-        naming, parts, dtypes = self._entries[name := self.find(stored)]
-        if stored.is_float and (other := next((e for e in dtypes if isinstance(e, str)), None)):
-            raise ValueError(f"{parts[0].name} is stored as {other}, not as BF16, F16 or F32")
-        tensor = naming.convert(name, parts)
-        if tensor.shape != stored.shape:
-            found, expected = list(tensor.shape), list(stored.shape)
-            raise ValueError(f"{name} is {found}, but its config says {expected}")
-        if cut := stored.cut:
-            pieces = [tensor.narrow(cut.axis, each.start, len(each)) for each in cut.ranges]
-            tensor = torch.cat(pieces, cut.axis)
+        tensor = self.read_matrix(stored)
+        return tensor if isinstance(tensor, Tensor) else tensor.dequantise()
+
+    def read_matrix(self, stored: Stored, *, is_transposed: bool = False) -> Matrix:
+        """As `read`, but by its outputs, and quantised if it is stored so."""
+        naming, parts = self._entries[name := self.find(stored)]
+        if stored.is_float and (other := next((e for e in parts if type(e.dtype) is str), None)):
+            raise ValueError(f"{other.name} is stored as {other.dtype}, not as BF16, F16 or F32")
+        matrix = naming.convert(name, parts)
+        found = list(matrix.shape)
+        if is_transposed and isinstance(matrix, Quantised):
+            if not all(each.is_by_outputs for each in parts):
+                raise ValueError(f"{name} is quantised, and stored by its inputs, not its outputs")
+            found[-2:] = found[-1], found[-2]
+        if found != list(stored.shape):
+            raise ValueError(f"{name} is {found}, but its config says {list(stored.shape)}")
         self._unread.discard(name)
         self._progress(f"loading weights, {1 - len(self._unread) / len(self._entries):.0%}")
-        return tensor
+        if isinstance(matrix, Quantised):
+            return _held_part(matrix, stored, is_transposed=is_transposed)
+        matrix = stored.cut.of(matrix) if stored.cut else matrix
+        return matrix.mT if is_transposed else matrix
 
     def require_all_read(self) -> None:
-        if self._unread:
-            name = self._entries[min(self._unread)].parts[0].name
-            raise ValueError(f"its tensor {name} has no place in the model")
+        """AutoGPTQ gave every matrix a bias, of zeros if the model had none."""
+        for part in (self._entries[name].parts[0] for name in sorted(self._unread)):
+            values = part.read() if part.name.endswith(".bias") else None
+            if not isinstance(values, Tensor) or values.any():
+                raise ValueError(f"its tensor {part.name} has no place in the model")
+
+    def _parts(self, stored: Stored) -> list[Part]:
+        return self._entries[self.find(stored)].parts
 
 
-def _contents(file: Path) -> list[tuple[Part, torch.dtype | str]]:
-    if file.suffix != ".bin":
-        with safe_open(file, "pt") as opened:
-            kinds = {name: opened.get_slice(name).get_dtype() for name in opened.offset_keys()}
-        return [(Part(n, partial(_read, file, n)), FLOATS.get(k, k)) for n, k in kinds.items()]
+def _held_part(matrix: Quantised, stored: Stored, *, is_transposed: bool) -> Quantised:
+    if not (cut := stored.cut):
+        return matrix
+    if (cut.axis == len(stored.shape) - 1) == is_transposed:
+        return matrix.by_outputs(cut._replace(axis=-2).of)
     try:
-        tensors = torch.load(file, "cpu", weights_only=True)
-    except UnpicklingError:
-        raise ValueError(f"{file.name} holds more than weights, or is damaged") from None
-    return [
-        (Part(name, each.detach), each.dtype if each.dtype in FLOATS.values() else str(each.dtype))
-        for name, each in tensors.items()
-    ]
-
-
-def _read(file: Path, name: str) -> Tensor:
-    with safe_open(file, "pt") as opened:
-        tensor: Tensor = opened.get_tensor(name)
-    return tensor
+        return matrix.narrow_inputs(*cut.ranges)
+    except ValueError as error:
+        raise ValueError(f"--tensor-parallel cannot split {stored.name}: {error}") from None

@@ -3,19 +3,27 @@
 import re
 from collections.abc import Callable, Sequence
 from copy import deepcopy
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+
+from draftwire.weights.quantised import Matrix, Quantised, combine
 
 
 class Part(NamedTuple):
     """A stored tensor that a conversion reads."""
 
     name: str
-    read: Callable[[], Tensor]
+    read: Callable[[], Matrix]
+    # A type that is no float of ours is known by its name. None tells nothing of the model's type.
+    dtype: torch.dtype | str | None
+    quantised_bytes: int = 0
+    is_by_outputs: bool = False  # even if the model's own tensor is turned the other way
 
 
 class Naming:
@@ -25,7 +33,7 @@ class Naming:
         """The model's tensors that a stored one goes into, which may be none."""
         return (stored,)
 
-    def convert(self, name: str, parts: Sequence[Part]) -> Tensor:
+    def convert(self, name: str, parts: Sequence[Part]) -> Matrix:
         if len(parts) > 1:
             raise ValueError(f"it holds the tensor {name} twice")
         return parts[0].read()
@@ -47,15 +55,26 @@ class TransformersNaming(Naming):
         first, *others = self._converter(pattern).target_patterns if pattern else [""]
         return (name, *(name.replace(first, other) for other in others))
 
-    def convert(self, name: str, parts: Sequence[Part]) -> Tensor:
-        renamed = {part: self._rename(part.name) for part in parts}
-        if not all(pattern for _, pattern in renamed.values()):
+    def convert(self, name: str, parts: Sequence[Part]) -> Matrix:
+        if not all(self._rename(part.name)[1] for part in parts):
             return super().convert(name, parts)
-        first, pattern = renamed[parts[0]]
-        converter = deepcopy(self._converter(pattern))
         _require_no_gap([part.name for part in parts])
-        for part in sorted(parts, key=lambda part: dot_natural_key(part.name)):
-            converter.add_tensor(first, part.name, renamed[part][1], part.read)
+        parts = sorted(parts, key=lambda part: dot_natural_key(part.name))
+        run, read = partial(self._run, name, [e.name for e in parts]), [e.read() for e in parts]
+        if tensors := [each for each in read if isinstance(each, Tensor)]:
+            if len(tensors) < len(parts):
+                raise ValueError(f"only some of the parts of {name} are quantised")
+            return run(tensors)
+        try:
+            return combine([each for each in read if isinstance(each, Quantised)], run)
+        except ValueError as error:
+            raise ValueError(f"{name} cannot be put together: {error}") from error
+
+    def _run(self, name: str, stored: list[str], tensors: list[Tensor]) -> Tensor:
+        first, pattern = self._rename(stored[0])
+        converter = deepcopy(self._converter(pattern))
+        for own, tensor in zip(stored, tensors, strict=True):
+            converter.add_tensor(first, own, self._rename(own)[1], tensor.detach)
         converted: Tensor = converter.convert(first, self._model, self._model.config)[name]
         return converted
 

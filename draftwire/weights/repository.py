@@ -3,12 +3,12 @@
 import io
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from huggingface_hub import constants, hf_hub_download, model_info, try_to_load_from_cache
+from huggingface_hub import constants, hf_hub_download, model_info, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -24,6 +24,10 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]  # its __all__
 from tqdm import tqdm
 
 from draftwire.errors import DraftwireError, StartupError, first_line
+from draftwire.weights.gguf.names import choose, models_among, split_name, split_set, tagged
+
+if TYPE_CHECKING:
+    from draftwire.weights.gguf.model import GgufModel
 
 CONFIG, ADAPTER = "config.json", "adapter_config.json"
 WEIGHTS, INDEX, PICKLE = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"
@@ -38,24 +42,29 @@ class Repository:
     """Its small files are fetched at once, and its weights only when asked for.
 
     They are fetched one by one, as transformers does: a mirror may not list a commit's tree.
+    GGUF files are fetched at once, since they hold the config and the tokenizer too.
     """
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name, self.folder, self._revision = name, Path(name), revision
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        progress: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        (self._place, self._tag), self.name = split_name(name), name
+        self.folder, self._revision = Path(self._place), revision
+        self.gguf: GgufModel | None = None
         self._on_hub: set[str] = set()
         self._hub_failure: Exception | None = None  # why only the cache is used
         with self.reading():
+            if Path(name).suffix == ".gguf" and ":" not in name and not Path(name).is_file():
+                raise self.refusal("no such file; one on the hub is named as REPOSITORY:FILE")
             if not self.folder.is_dir():
                 self._open_on_hub()
-            has_config = self.has(CONFIG)
-            if self._has(ADAPTER) and not (has_config and self.has(WEIGHTS, INDEX, PICKLE)):
-                base = self.read_json(ADAPTER).get("base_model_name_or_path") or "its base model"
-                raise self.refusal(
-                    f"it is a LoRA or other PEFT adapter, not a whole model: merge it into {base}"
-                    " with PEFT's merge_and_unload(), and give the folder that you save that in"
-                )
-            if not has_config:
-                raise self.refusal("it has no config.json")
+            if self._tag or (not any(map(self._has, (WEIGHTS, INDEX, PICKLE))) and self._ggufs()):
+                self.gguf = self._open_gguf(progress)
+            else:
+                self._require_whole_model()
 
     def has(self, *names: str) -> bool:
         """Whether it has any of these. The hub is waited for only if the cache has none."""
@@ -68,6 +77,8 @@ class Repository:
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The fields of a small file, or none if there is no such file."""
+        if self.gguf:
+            return self.gguf.json.get(name, {})
         path = self.folder / name
         try:
             return dict(json.loads(path.read_bytes())) if path.is_file() else {}
@@ -112,7 +123,7 @@ class Repository:
             raise
         except GatedRepoError as error:
             raise self.refusal(
-                f"it is gated: accept its licence at {constants.ENDPOINT}/{self.name},"
+                f"it is gated: accept its licence at {constants.ENDPOINT}/{self._place},"
                 " and set HF_TOKEN to a token of the account that did"
             ) from error
         except RevisionNotFoundError as error:
@@ -126,6 +137,37 @@ class Repository:
         except Exception as error:
             raise self.refusal(first_line(error)) from error
 
+    def _require_whole_model(self) -> None:
+        has_config = self.has(CONFIG)
+        if self._has(ADAPTER) and not (has_config and self.has(WEIGHTS, INDEX, PICKLE)):
+            base = self.read_json(ADAPTER).get("base_model_name_or_path") or "its base model"
+            raise self.refusal(
+                f"it is a LoRA or other PEFT adapter, not a whole model: merge it into {base}"
+                " with PEFT's merge_and_unload(), and give the folder that you save that in"
+            )
+        if not has_config:
+            raise self.refusal("it has no config.json")
+
+    def _ggufs(self) -> set[str]:
+        here = (*self.folder.glob("*.gguf"), *self.folder.glob("*/*.gguf"))
+        names = self._on_hub or {str(each.relative_to(self.folder)) for each in here}
+        return {name for name in names if name.endswith(".gguf")}
+
+    def _open_gguf(self, progress: Callable[[str], None]) -> "GgufModel":
+        from draftwire.weights.gguf.model import GgufModel  # gpu-check may run without gguf
+
+        if Path(self.name).is_file():
+            names = split_set(self._tag)
+        else:
+            if self._hub_failure and not tagged(models_among(self._ggufs()), self._tag):
+                self._ask_again(self._hub_failure, self._tag)
+            names = choose(self._ggufs(), self._tag)
+        for name in names:
+            if not self.has(name):
+                raise self.refusal(f"it lacks the file {name}")
+            self._fetch(name, _bar(name, progress))
+        return GgufModel([self.folder / name for name in names])
+
     def _not_given(self, name: str, cause: BaseException) -> StartupError:
         if self.folder.is_dir():
             return self.refusal(f"the hub did not give {name} ({first_line(cause)})")
@@ -137,14 +179,16 @@ class Repository:
     def _open_on_hub(self) -> None:
         try:  # with a time limit, which a download does not keep to
             limit = constants.HF_HUB_ETAG_TIMEOUT
-            info = model_info(self.name, revision=self._revision, timeout=limit)
+            info = model_info(self._place, revision=self._revision, timeout=limit)
         except (HFValidationError, RepositoryNotFoundError):
             raise
         except Exception as error:
             self._hub_failure = error
-            config = try_to_load_from_cache(self.name, CONFIG, revision=self._revision)
-            if isinstance(config, str):
-                self.folder = Path(config).parent
+            with suppress(LocalEntryNotFoundError):
+                options: Any = {"local_files_only": True, "ignore_patterns": "*"}
+                self.folder = Path(
+                    snapshot_download(self._place, revision=self._revision, **options)
+                )
         else:
             self._fetch_small({file.rfilename for file in info.siblings or ()})
 
@@ -164,10 +208,9 @@ class Repository:
 
     def _fetch_small(self, on_hub: set[str]) -> None:
         self._on_hub, self._hub_failure = on_hub, None
-        if first := next(filter(self._has, (CONFIG, ADAPTER)), None):
+        if not self._tag and (first := next(filter(self._has, (CONFIG, ADAPTER)), None)):
             if not self.folder.is_dir():
-                path = hf_hub_download(self.name, first, revision=self._revision)
-                self.folder = Path(path).parent
+                self._fetch(first)
             for name in on_hub:
                 if any(fnmatch(name, pattern) for pattern in SMALL_FILES):
                     self._fetch(name)
@@ -178,7 +221,9 @@ class Repository:
     def _fetch(self, name: str, bar: Any = None) -> None:
         """The cache names the folder after its commit, so a branch that moves cannot mix files."""
         if name in self._on_hub:
-            hf_hub_download(self.name, name, revision=self.folder.name, tqdm_class=bar)
+            revision = self.folder.name if self.folder.is_dir() else self._revision
+            path = hf_hub_download(self._place, name, revision=revision, tqdm_class=bar)
+            self.folder = Path(path).parents[name.count("/")]
 
 
 def _bar(name: str, progress: Callable[[str], None]) -> type:

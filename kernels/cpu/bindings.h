@@ -33,6 +33,7 @@ auto copy_of(const A& array) {
   return std::vector(array.data(), array.data() + array.size());
 }
 
+void bind_linear(nb::module_& module);
 void bind_layers(nb::module_& module);
 void bind_decoder(nb::module_& module);
 void bind_sampling(nb::module_& module);

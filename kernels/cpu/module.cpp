@@ -12,7 +12,7 @@ namespace {
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {  // so F16C too
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")) {
       names.push_back("avx512");
@@ -29,6 +29,7 @@ std::vector<std::string> instruction_sets() {
 NB_MODULE(MODULE_NAME, module) {
   module.def("instruction_sets", instruction_sets);
   module.def("set_thread_count", draftwire::set_thread_count, draftwire::WithoutGil());
+  draftwire::bind_linear(module);
   draftwire::bind_layers(module);
   draftwire::bind_decoder(module);
   draftwire::bind_sampling(module);

@@ -1,5 +1,5 @@
-// The vector type of the instruction set being compiled for. No other file names an instruction
-// set.
+// The vector type of the instruction set being compiled for. Only this file and dots.h name an
+// instruction set.
 #pragma once
 
 #include <cstdint>
@@ -66,6 +66,34 @@ inline Vec widen(const int8_t* from) {
   uint32_t word;
   std::memcpy(&word, bytes, sizeof(word));
   return __builtin_convertvector(Ints(Bits{word << 24, word << 16, word << 8, word}) >> 24, Vec);
+#endif
+}
+
+// kLanes 16-bit words, each in the low half of a lane.
+inline Bits spread(const uint16_t* from) {
+  using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+  Shorts words;
+  std::memcpy(&words, from, sizeof(words));
+#if defined(__AVX512F__)
+  return Bits(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(words)));
+#elif defined(__AVX2__)
+  return Bits(_mm256_cvtepu16_epi32(__m128i(words)));
+#else
+  return __builtin_convertvector(words, Bits);
+#endif
+}
+
+inline Vec widen_fp16(const uint16_t* from) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+#else
+  const Bits bits = spread(from), magnitude = (bits & 0x7fff) << 13;
+  const Bits beyond_finite = Bits(magnitude >= 0x7c00u << 13) & 0x7f800000;
+  return Vec((bits & 0x8000) << 16 | Bits(Vec(magnitude) * 0x1p112f) | beyond_finite);
 #endif
 }
 

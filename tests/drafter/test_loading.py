@@ -206,9 +206,11 @@ def test_no_code_of_a_checkpoint_is_run(target, tmp_path):
 
 def test_only_the_targets_tensors_that_a_head_needs_are_fetched_and_read(zoo, monkeypatch):
     target, ways = drafts.family(zoo)
-    fetch, take, fetched, taken = Repository._fetch, Weights.read, set(), set()
+    fetch, take, fetched, taken = Repository._fetch, Weights.read_matrix, set(), set()
     monkeypatch.setattr(Repository, "_fetch", lambda s, f, *a: fetched.add(f) or fetch(s, f, *a))
-    monkeypatch.setattr(Weights, "read", lambda s, each: taken.add(each.name) or take(s, each))
+    monkeypatch.setattr(
+        Weights, "read_matrix", lambda s, e, **o: taken.add(e.name) or take(s, e, **o)
+    )
     drafter_for(target, **ways["eagle3"])
     assert {name for name in fetched if name.startswith("model-")} == {"model-1.safetensors"}
     assert {name for name in taken if name.startswith("model.")} == {"model.embed_tokens.weight"}

@@ -23,6 +23,10 @@ from draftwire.models.runner import ModelRunner
 from draftwire.models.sharding import Shard
 from draftwire.settings import Dtype, ModelSettings
 from draftwire.weights.formats import Format
+from draftwire.weights.loader import Cut, Stored, Weights
+from draftwire.weights.naming import Naming
+from draftwire.weights.repository import Repository
+from tests.formats.files import FILES, MIXED, with_tokenizer
 from tests.scale.rank_logits import logits_and_features
 from tests.support import drafts
 from tests.support.compose import free_ports, wait_until
@@ -118,17 +122,41 @@ def test_every_family_gives_one_ranks_logits_and_features(
 ):
     models = [each for name, each in variants(7).items() if name.startswith((*chosen.split(" "),))]
     names = [zoo.model(**each, num_key_value_heads=kv_heads) for each in models]
+    for ours, (logits, features) in split_and_whole(tmp_path, monkeypatch, count, device, names):
+        torch.testing.assert_close(ours[0], logits, atol=1e-4, rtol=0)
+        torch.testing.assert_close(ours[1], features.float(), atol=0, rtol=2**-7)
+
+
+def test_quantised_matrices_are_split_between_their_groups(tmp_path, monkeypatch):
+    folders = [str(with_tokenizer(e, tmp_path)) for e in ("awq-experts", "compressed-fp8-block")]
+    results = split_and_whole(tmp_path, monkeypatch, 2, "cpu", [MIXED, *folders])
+    # With integer weights, a sum's last bit can change how the next input is rounded to 8 bits.
+    for share, (ours, (logits, _)) in zip((0.05, 0.05, 1e-4), results, strict=True):
+        assert (ours[0] - logits).norm() < share * logits.norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs", "reason"),
+    [
+        ("gptq-4-act-order", range(32, 64), "act-order"),
+        ("awq", range(16, 64), "input 16 lies inside"),
+    ],
+)
+def test_a_quantised_matrix_that_cannot_be_split_says_why(name, inputs, reason):
+    weights = Weights(print).add(Repository(str(FILES / name)), Naming())
+    stored = Stored("model.layers.0.self_attn.o_proj.weight", (64, 64), cut=Cut(1, (inputs,)))
+    with pytest.raises(ValueError, match=f"--tensor-parallel cannot split .*o_proj.*{reason}"):
+        weights.read_matrix(stored)
+
+
+def split_and_whole(tmp_path, monkeypatch, count, device, names):
     code = "import sys; from tests.scale.rank_logits import main; main(*sys.argv[1:])"
     with machines(tmp_path, monkeypatch, count, device, *names, code=code) as ranks:
         assert ranks[0].process.wait() == 0, ranks[0].log.read_text()
     lines = [line for line in ranks[0].log.read_text().splitlines() if line.startswith("[[")]
     for name, line in zip(names, lines, strict=True):
-        logits, features = logits_and_features(
-            ModelRunner(ModelSettings(name, dtype=Dtype.FLOAT32))
-        )
-        ours = [*map(torch.tensor, json.loads(line))]
-        torch.testing.assert_close(ours[0], logits, atol=1e-4, rtol=0)
-        torch.testing.assert_close(ours[1], features.float(), atol=0, rtol=2**-7)
+        whole = ModelRunner(ModelSettings(name, dtype=Dtype.FLOAT32))
+        yield [*map(torch.tensor, json.loads(line))], logits_and_features(whole)
 
 
 async def test_two_ranks_give_one_ranks_tokens_under_trees_and_features_and_drain(zoo, tmp_path):

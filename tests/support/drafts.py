@@ -54,9 +54,10 @@ def save(beside, config, shapes, *, reduced, rename=str, pickled=False):
     return str(folder)
 
 
-def layer_shapes(index, config, inputs=WIDTH):
+def layer_shapes(index, config, inputs=None):
     size, inner = config["head_dim"], config["intermediate_size"]
     queries, keys = size * config["num_attention_heads"], size * config["num_key_value_heads"]
+    inputs = inputs or WIDTH
     products = {
         "q": (queries, inputs),
         "k": (keys, inputs),

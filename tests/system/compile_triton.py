@@ -8,6 +8,7 @@ import json
 import re
 import subprocess
 import sys
+from functools import partial
 from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
 
@@ -22,7 +23,9 @@ from draftwire.models.causal import CausalModel
 from draftwire.models.operations import Loader
 from draftwire.settings import Dtype
 from draftwire.weights.formats import Format
+from draftwire.weights.quantised import unstack
 from tests.support.host_gpu import HostGpu
+from tests.support.quantised import LAYOUTS, random_quantised
 
 # family, dtype, width, heads, KV heads, head size, MLP width
 MODELS = {
@@ -53,6 +56,9 @@ class ShapesOnly:
     def read(self, stored):
         return torch.empty(stored.held_shape, device="meta")
 
+    def read_matrix(self, stored, is_transposed):
+        return self.read(stored).mT if is_transposed else self.read(stored)
+
 
 def compile_model(family, dtype, width, heads, kv_heads, head_dim, mlp):
     config = AutoConfig.for_model(
@@ -70,6 +76,16 @@ def compile_model(family, dtype, width, heads, kv_heads, head_dim, mlp):
     backend.executor(model.attention, dtype, 64, capacity).prepare(model.forward)
 
 
+def compile_layout(layout, dtype):
+    backend, x = CudaBackend(Absent("")), torch.empty(64, 4096, dtype=dtype, device="meta")
+    with torch.device("meta"):
+        weight = random_quantised(layout, 8, 4096, 4096)
+    linear = backend.linear(next(unstack(weight)), None, Format(dtype))
+    chosen = torch.empty(64, 2, dtype=torch.int64, device="meta")
+    linear(x), linear(x[:1]), linear(x[:16]), linear.rows(chosen[0])
+    backend.experts(weight, weight, Format(dtype))(x, chosen, lambda inner: inner)
+
+
 def resources(kernel):
     with NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
@@ -82,7 +98,7 @@ def resources(kernel):
     return {"registers": int(used["REG"]), "spilled": spilled, "shared": kernel.metadata.shared}
 
 
-def main(capability):
+def main(capability, layouts):
     target, Absent.generation = GPUTarget("cuda", capability, 32), capability // 10
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -95,12 +111,16 @@ def main(capability):
     triton.JITFunction.run = lambda *args, **options: compiled.add(
         run(*args, **options | {"warmup": True})
     )
-    for name, model in MODELS.items():
+    jobs = {name: partial(compile_model, *model) for name, model in MODELS.items()}
+    if layouts:
+        jobs = {name: partial(compile_layout, name, torch.bfloat16) for name in LAYOUTS}
+        jobs["fp32"] = partial(compile_layout, "4-offsets", torch.float32)
+    for name, job in jobs.items():
         compiled.clear()
-        compile_model(*model)
+        job()
         report[name] = [{"kernel": each.name} | resources(each) for each in compiled]
     print(json.dumps(report))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), "layouts" in sys.argv)

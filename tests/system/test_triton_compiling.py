@@ -23,15 +23,27 @@ DENSE_KERNELS = ["_add_and_norm"]  # the sum after a fused MLP
 MLP_KERNELS = {"Qwen3-30B-A3B": ["_group", "_multiply", "_multiply"]}
 
 
-@pytest.mark.parametrize("capability", CAPABILITIES, ids="sm_{}".format)
-def test_triton_compiles_each_kernel_once_for_all_buckets_with_no_spills(capability, tmp_path):
-    command = [sys.executable, "-m", "tests.system.compile_triton", str(capability)]
-    compiler = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+def compiled_kernels(folder, *arguments):
+    """How many of each name there are for each model. None may spill, or need too much memory."""
+    command = [sys.executable, "-m", "tests.system.compile_triton", *map(str, arguments)]
+    compiler = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(folder)}
     report = json.loads(subprocess.check_output(command, env=compiler))
     assert report
     for model, kernels in report.items():
-        found = Counter(each["kernel"] for each in kernels)
-        assert found == Counter(TRITON_KERNELS + MLP_KERNELS.get(model, DENSE_KERNELS)), model
         for each in kernels:
             assert each["spilled"] == 0, (model, each)
             assert each["shared"] <= SMALLEST_SHARED_MEMORY, (model, each)
+    return {model: Counter(each["kernel"] for each in own) for model, own in report.items()}
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES, ids="sm_{}".format)
+def test_triton_compiles_each_kernel_once_for_all_buckets_with_no_spills(capability, tmp_path):
+    for model, found in compiled_kernels(tmp_path, capability).items():
+        assert found == Counter(TRITON_KERNELS + MLP_KERNELS.get(model, DENSE_KERNELS)), model
+
+
+@pytest.mark.parametrize("capability", [80, 90], ids="sm_{}".format)
+def test_each_quantised_layout_compiles_for_few_rows_for_many_and_for_experts(capability, tmp_path):
+    for layout, found in compiled_kernels(tmp_path, capability, "layouts").items():
+        tiles = 1 if layout == "fp32" else 2
+        assert found == {"_multiply_rows": tiles, "_read_rows": 1, "_group": 1, "_multiply": 2}

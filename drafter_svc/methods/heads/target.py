@@ -24,7 +24,9 @@ class Target:
         self.layers, self.width, self.vocab_size = len(model.layers), model.width, model.vocab_size
 
     def as_neighbour(self) -> Neighbour:
-        return Neighbour(self.model.held_bytes(Format(self.checkpoint.dtype or torch.bfloat16)))
+        """A quantised weight is taken to need a byte, which is about the most that it can."""
+        dtype = torch.uint8 if self.checkpoint.is_quantised else self.checkpoint.dtype
+        return Neighbour(self.model.held_bytes(Format(dtype or torch.bfloat16)))
 
     def needs(self, layers: list[int] | tuple[int, ...]) -> FeatureNeeds:
         """For the residual stream after so many layers."""

@@ -23,7 +23,8 @@ from draftwire.backends.cpu.sampling import CpuSampler
 from draftwire.cache.kv import Attention
 from draftwire.serving.hardware import own_cores
 from draftwire.settings import Dtype
-from draftwire.weights.formats import Encoded, Format, Int8Format
+from draftwire.weights.formats import Format, Int8Format, held_dtype
+from draftwire.weights.quantised import Matrix
 
 
 class FusedKernel:
@@ -62,6 +63,7 @@ class CpuBackend(Backend):
     sampler = CpuSampler()
     prefill_chunk = 96
     device = torch.device("cpu")
+    mixes_types = True
 
     def __init__(self, *, int8: bool = False) -> None:
         self._format, self.hardware = Int8Format if int8 else Format, own_cores()
@@ -69,16 +71,18 @@ class CpuBackend(Backend):
         torch.set_num_threads(1)
 
     def format(self, asked: Dtype, stored: torch.dtype | None) -> Format:
-        as_bf16 = asked == Dtype.BFLOAT16 or (asked == Dtype.AUTO and stored == torch.bfloat16)
-        return self._format(torch.bfloat16 if as_bf16 else torch.float32)
+        return self._format(held_dtype(asked, stored))
 
     def compute_dtype(self, weights: Format) -> torch.dtype:
         return torch.float32
 
-    def linear(self, weight: Encoded, bias: Tensor | None) -> layers.Linear:
-        return layers.Linear(weight, bias)
+    def linear(self, weight: Matrix, bias: Tensor | None, held: Format) -> layers.Linear:
+        return layers.Linear.of(held.encode(weight), bias)
 
-    def experts(self, up: Tensor, down: Tensor, held: Format) -> layers.Experts:
+    def join(self, parts: Sequence[layers.Linear]) -> layers.Linear:
+        return layers.Linear(native.kernels.join([each.packed for each in parts]))
+
+    def experts(self, up: Matrix, down: Matrix, held: Format) -> layers.Experts:
         return layers.Experts(up, down, held)
 
     def norm(self, weights: NormWeights, dtype: torch.dtype) -> Kernel:

@@ -1,5 +1,6 @@
 """The C++ kernels behind tensors. All take and give fp32, and no row's bits depend on another."""
 
+from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from draftwire.backends.base import Activation, Kernel, NormWeights
 from draftwire.backends.cpu import native
-from draftwire.weights.formats import Encoded, Format
+from draftwire.weights.formats import Format
+from draftwire.weights.quantised import Matrix, unstack
 
 
 def as_rows(x: Tensor) -> NDArray[np.float32]:
@@ -18,23 +20,37 @@ def as_rows(x: Tensor) -> NDArray[np.float32]:
     return x.contiguous().numpy().reshape(-1, x.shape[-1])
 
 
+@dataclass(frozen=True)
 class Linear:
     """Holds its own packed copy of a weight."""
 
-    def __init__(self, weight: Encoded, bias: Tensor | None = None) -> None:
-        values, (self.outputs, self.inputs) = weight.values, weight.values.shape
-        stored = values.view(torch.uint16) if values.dtype == torch.bfloat16 else values
-        self.packed = native.kernels.Linear(
-            stored.contiguous().numpy(), _floats(bias), _floats(weight.scales)
+    packed: Any
+
+    @classmethod
+    def of(cls, weight: Matrix, bias: Tensor | None = None, *, plain: bool = False) -> "Linear":
+        """With `plain`, it uses no instructions for dot products, which changes no result."""
+        kernels = native.kernels
+        if isinstance(weight, Tensor):
+            return cls(kernels.dense(*_typed(weight, kernels.WeightType), _floats(bias)))
+        factors = (
+            [(*_typed(values, kernels.FactorType), width) for values, width in part]
+            for part in (weight.scales, weight.offsets)
         )
+        order = [] if weight.order is None else weight.order.tolist()
+        coding, codes = kernels.Coding(*astuple(weight.coding)), weight.codes.contiguous().numpy()
+        return cls(kernels.quantised(coding, codes, *factors, order, _floats(bias), plain))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.packed.outputs, self.packed.inputs
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = np.empty((x.shape[0], self.outputs), np.float32)
+        out = np.empty((x.shape[0], self.packed.outputs), np.float32)
         self.packed.apply(as_rows(x), out)
         return torch.from_numpy(out)
 
     def rows(self, indices: Tensor) -> Tensor:
-        out = np.empty((indices.shape[0], self.inputs), np.float32)
+        out = np.empty((indices.shape[0], self.packed.inputs), np.float32)
         self.packed.read_rows(indices.long().numpy(), out)
         return torch.from_numpy(out)
 
@@ -42,8 +58,10 @@ class Linear:
 class Experts:
     """An expert takes all its rows in one product, so its weights are read once or not at all."""
 
-    def __init__(self, up: Tensor, down: Tensor, held: Format) -> None:
-        self._up, self._down = ([Linear(held.encode(e)) for e in stack] for stack in (up, down))
+    def __init__(self, up: Matrix, down: Matrix, held: Format) -> None:
+        self._up, self._down = (
+            [Linear.of(held.encode(each)) for each in unstack(stack)] for stack in (up, down)
+        )
 
     def __call__(self, x: Tensor, chosen: Tensor, activate: Kernel) -> Tensor:
         order = np.argsort(pairs := chosen.numpy().reshape(-1))
@@ -51,7 +69,7 @@ class Experts:
         runs = dict(zip(experts, map(slice, starts, [*starts[1:], None]), strict=True))
 
         def product(weights: list[Linear], rows: NDArray[np.float32]) -> NDArray[np.float32]:
-            out = np.empty((len(rows), weights[0].outputs), np.float32)
+            out = np.empty((len(rows), weights[0].shape[0]), np.float32)
             for expert, run in runs.items():
                 weights[expert].packed.apply(rows[run], out[run])
             return out
@@ -77,6 +95,12 @@ def _apply(kernel: Any, x: Tensor) -> Tensor:
     out = np.empty(x.shape, np.float32)
     kernel(as_rows(x), out)
     return torch.from_numpy(out)
+
+
+def _typed(values: Tensor, types: Any) -> tuple[NDArray[np.uint8], Any]:
+    """A matrix's rows as bytes, and its type as one of the kernels'."""
+    as_bytes = values.contiguous().flatten().view(torch.uint8).view(len(values), -1)
+    return as_bytes.numpy(), types[str(values.dtype).removeprefix("torch.")]
 
 
 def _floats(tensor: Tensor | None) -> NDArray[np.float32] | None:

@@ -17,6 +17,7 @@ from draftwire.backends.base import (
     Capacity,
     Kernel,
     LayerParts,
+    LinearKernel,
     NormWeights,
 )
 from draftwire.backends.cuda.attention import attend
@@ -26,13 +27,15 @@ from draftwire.backends.cuda.gpu import Gpu
 from draftwire.backends.cuda.layers import activate, add_and_norm, rotate_and_store
 from draftwire.backends.cuda.ops import MOST_TEAMS, team_words
 from draftwire.backends.cuda.packing import ROWS_PER_SEQUENCE
+from draftwire.backends.cuda.quantised import Packed, QuantisedLinear
 from draftwire.backends.cuda.sampling import CudaSampler
 from draftwire.backends.cuda.self_check import check_kernels
 from draftwire.cache.kv import Attention
 from draftwire.sampling.logits import MOST_PROCESSED
 from draftwire.sampling.tree import MAX_NODES
 from draftwire.settings import Dtype
-from draftwire.weights.formats import Encoded, Format
+from draftwire.weights.formats import Format, held_dtype
+from draftwire.weights.quantised import Matrix, Quantised
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,32 @@ class Linear:
     weight: Tensor
     bias: Tensor | None
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.weight.shape
+
     def __call__(self, x: Tensor) -> Tensor:
         return linear(x.to(self.weight.dtype), self.weight, self.bias)
 
     def rows(self, indices: Tensor) -> Tensor:
         return embedding(indices, self.weight).float()
+
+
+@dataclass(frozen=True)
+class Joined:
+    """A product whose parts a checkpoint stores in different formats. It is never an embedding."""
+
+    parts: Sequence[LinearKernel]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return sum(each.shape[0] for each in self.parts), self.parts[0].shape[1]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.cat([each(x) for each in self.parts], 1)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -62,7 +86,7 @@ class FusedKernel:
         delta = self._whole(parts.output(attend(qkv, batch.padded, cache, attention)))
         x = add_and_norm(residual, delta, parts.out_norm, mlp.norm if mlp else None, cache.dtype)
         if mlp:
-            gated = len(mlp.up.weight) != mlp.down.weight.shape[1]
+            gated = mlp.up.shape[0] != mlp.down.shape[1]
             delta = self._whole(mlp.down(activate(mlp.up(x), mlp.activation, gated=gated)))
             add_and_norm(residual, delta, mlp.out_norm, None, cache.dtype)
 
@@ -81,20 +105,26 @@ class CudaBackend(Backend):
         self.gpu, self.description, self.sampler = gpu, gpu.name, CudaSampler(gpu)
         self.device, self.hardware = gpu.device, (gpu.uuid,)
         self.gpu_memory, self._has_experts = gpu.total_memory, False
+        self._samples: dict[str, Quantised] = {}  # a corner of a matrix in each layout
 
     def format(self, asked: Dtype, stored: torch.dtype | None) -> Format:
-        return Format((stored or torch.float32) if asked == Dtype.AUTO else getattr(torch, asked))
+        return Format(held_dtype(asked, stored))
 
     def compute_dtype(self, weights: Format) -> torch.dtype:
         return weights.dtype
 
-    def linear(self, weight: Encoded, bias: Tensor | None) -> Linear:
-        values = self._place(weight.values)
-        return Linear(values, None if bias is None else self._place(bias.to(values.dtype)))
+    def linear(self, weight: Matrix, bias: Tensor | None, held: Format) -> LinearKernel:
+        bias = None if bias is None else self._place(bias.to(held.dtype))
+        if isinstance(values := self._hold(weight, held), Tensor):
+            return Linear(values, bias)
+        return QuantisedLinear(values, bias, held.dtype)
 
-    def experts(self, up: Tensor, down: Tensor, held: Format) -> Experts:
+    def join(self, parts: Sequence[LinearKernel]) -> Joined:
+        return Joined(parts)
+
+    def experts(self, up: Matrix, down: Matrix, held: Format) -> Experts:
         self._has_experts = True
-        return Experts(*(self._place(held.encode(each).values) for each in (up, down)))
+        return Experts(self._hold(up, held), self._hold(down, held), held.dtype)
 
     def norm(self, weights: NormWeights, dtype: torch.dtype) -> Kernel:
         return lambda x: add_and_norm(x.contiguous(), None, None, weights, dtype)
@@ -112,7 +142,9 @@ class CudaBackend(Backend):
         return CudaExecutor(self.gpu, layers, dtype, pages, capacity)
 
     def check_kernels(self, layers: Sequence[Attention], dtype: torch.dtype) -> None:
-        check_kernels(self.gpu, layers, dtype, has_experts=self._has_experts)
+        check_kernels(
+            self.gpu, layers, dtype, [*self._samples.values()], has_experts=self._has_experts
+        )
 
     def upload(self, tensor: Tensor) -> Tensor:
         if not tensor.is_cpu:
@@ -153,6 +185,13 @@ class CudaBackend(Backend):
         logits = capacity.logit_copies * rows * vocab * dtype.itemsize
         scratch = 4 * MOST_TEAMS * team_words(vocab, self.gpu.processors)
         return logits + scratch, MOST_PROCESSED * vocab * (dtype.itemsize + 4)
+
+    def _hold(self, weight: Matrix, held: Format) -> Tensor | Packed:
+        if isinstance(encoded := held.encode(weight), Tensor):
+            return self._place(encoded)
+        if (key := f"{encoded.layout}") not in self._samples:
+            self._samples[key] = encoded.by_outputs(lambda each: each.flatten(0, -2)[:40].clone())
+        return Packed.of(encoded, self.device)
 
     def _place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)

@@ -4,6 +4,7 @@ A pair is a row and one of its experts, and is numbered row * top_k + rank. Each
 walk its list of pairs, and end at once if that is empty: only the chosen weights are read.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,17 +13,19 @@ from torch import Tensor
 
 from draftwire.backends.base import Kernel
 from draftwire.backends.cuda.jit import jit, jit_for_any, tl, triton
+from draftwire.backends.cuda.quantised import BLOCK_INPUTS, Packed, widened
 
 
 @dataclass(frozen=True)
 class Experts:
-    up: Tensor  # [experts, outputs, width]
-    down: Tensor  # [experts, width, inner]
+    up: Tensor | Packed  # [experts, outputs, width]
+    down: Tensor | Packed  # [experts, width, inner]
+    dtype: torch.dtype
 
     def __call__(self, x: Tensor, chosen: Tensor, activate: Kernel) -> Tensor:
-        groups, dtype = group(chosen.flatten().int(), len(self.up)), self.up.dtype
-        inner = _product(x.to(dtype), self.up, groups, pairs_per_input=chosen.shape[1])
-        return _product(activate(inner).to(dtype), self.down, groups, pairs_per_input=1)
+        groups, dtype = group(chosen.flatten().int(), self.up.shape[0]), self.dtype
+        inner = product(x.to(dtype), self.up, groups, pairs_per_input=chosen.shape[1])
+        return product(activate(inner).to(dtype), self.down, groups, pairs_per_input=1)
 
 
 class Groups(NamedTuple):
@@ -36,21 +39,27 @@ def group(chosen: Tensor, experts: int) -> Groups:
     return groups
 
 
-def _product(x: Tensor, weights: Tensor, groups: Groups, *, pairs_per_input: int) -> Tensor:
+def product(x: Tensor, weights: Tensor | Packed, groups: Groups, *, pairs_per_input: int) -> Tensor:
     """Multiplies each pair's row of `x` by its expert's weights. Gives [pairs, outputs]."""
-    (experts, outputs, inputs), block_outputs = weights.shape, 64
+    (experts, outputs, inputs), is_wide = weights.shape, x.itemsize == 4
     out = x.new_empty(len(groups.pairs), outputs)
+    block_outputs, block_inputs = 64, 32 if is_wide else 64
+    layout: Mapping[str, object] = {"CODING": None, "WIDTHS": None}
+    if isinstance(weights, Packed):
+        x, layout = weights.in_order(x), weights.layout
+        block_outputs, block_inputs = 32 if is_wide else 64, BLOCK_INPUTS
     _multiply[triton.cdiv(outputs, block_outputs), experts](
         x.contiguous(),
-        weights,
+        weights.arrays if isinstance(weights, Packed) else weights,
         *groups,
         out,
         INPUTS=inputs,
         OUTPUTS=outputs,
         PAIRS_PER_INPUT=pairs_per_input,
-        BLOCK_PAIRS=32 if x.itemsize == 2 else 16,
-        BLOCK_INPUTS=64 if x.itemsize == 2 else 32,
+        BLOCK_PAIRS=16 if is_wide else 32,
+        BLOCK_INPUTS=block_inputs,
         BLOCK_OUTPUTS=block_outputs,
+        **layout,
     )
     return out
 
@@ -86,10 +95,12 @@ def _multiply(
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
+    CODING: tl.constexpr,
+    WIDTHS: tl.constexpr,
 ) -> None:
     expert = tl.program_id(1)
-    outputs = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[None, :]
-    columns = weights + (expert.to(tl.int64) * OUTPUTS + outputs) * INPUTS
+    outputs = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
+    own = expert.to(tl.int64) * OUTPUTS + tl.minimum(outputs, OUTPUTS - 1)
     end = tl.load(bounds + 2 * expert + 1)
     for block in range(tl.load(bounds + 2 * expert), end, BLOCK_PAIRS):
         place = block + tl.arange(0, BLOCK_PAIRS)[:, None]
@@ -101,6 +112,12 @@ def _multiply(
             inputs = first + tl.arange(0, BLOCK_INPUTS)
             across, down = inputs[None, :], inputs[:, None]
             left = tl.load(rows + across, live & (across < INPUTS), 0.0)
-            right = tl.load(columns + down, (down < INPUTS) & (outputs < OUTPUTS), 0.0)
+            if CODING is None:
+                right = tl.load(weights + own[None, :] * INPUTS + down, down < INPUTS, 0.0)
+            else:
+                tile = widened(weights, own[:, None], first, INPUTS, CODING, WIDTHS, BLOCK_INPUTS)
+                right = tl.trans(tile.to(left.dtype))
             total = tl.dot(left, right, total, input_precision="ieee")
-        tl.store(out + pair * OUTPUTS + outputs, total, live & (outputs < OUTPUTS))
+        tl.store(
+            out + pair * OUTPUTS + outputs[None, :], total, live & (outputs < OUTPUTS)[None, :]
+        )

@@ -14,10 +14,11 @@ from torch import Tensor
 from draftwire.backends import reference
 from draftwire.backends.base import Activation, NormWeights
 from draftwire.backends.cuda.attention import attend, packer_for
-from draftwire.backends.cuda.experts import Experts
+from draftwire.backends.cuda.experts import Experts, group, product
 from draftwire.backends.cuda.gpu import Gpu
 from draftwire.backends.cuda.layers import activate, add_and_norm, rotate_and_store
 from draftwire.backends.cuda.packing import PaddedBatch
+from draftwire.backends.cuda.quantised import Packed, QuantisedLinear
 from draftwire.backends.cuda.sampling import CudaSampler, upload
 from draftwire.cache.kv import Attention, Visibility
 from draftwire.cache.span import PAGE_SIZE, Span, addresses
@@ -25,6 +26,7 @@ from draftwire.sampling import reference as sampling_reference
 from draftwire.sampling.settings import Sampling
 from draftwire.sampling.tree import Proposal, Tree
 from draftwire.sampling.verification import NO_TOKEN, Draw, Likeliest
+from draftwire.weights.quantised import Quantised, combine
 
 VOCAB = 9001  # past the size at which a team of blocks divides its reductions
 CONTEXT = 70  # enough for two partitions
@@ -39,7 +41,12 @@ TREE = Tree((-1, -1, -1, 2), (0, 2, 1, 3), (0.0,) * 4, (Proposal(-1, (2, 1), (0.
 
 
 def check_kernels(
-    gpu: Gpu, layers: Sequence[Attention], dtype: torch.dtype, *, has_experts: bool
+    gpu: Gpu,
+    layers: Sequence[Attention],
+    dtype: torch.dtype,
+    quantised: Sequence[Quantised] = (),
+    *,
+    has_experts: bool,
 ) -> None:
     check = SelfCheck(gpu, dtype)
     check.norms()
@@ -50,6 +57,8 @@ def check_kernels(
     check.moves()
     if has_experts:
         check.experts()
+    for weight in quantised:
+        check.quantised(weight, has_experts=has_experts)
     for each in dict.fromkeys((dtype, torch.float32)):  # logits processors give fp32
         SelfCheck(gpu, each).sampling()
 
@@ -148,12 +157,27 @@ class SelfCheck:
     def experts(self) -> None:
         x, up, down = self._draw(2, 70), self._draw(3, 2 * 37, 70) / 8, self._draw(3, 70, 37) / 8
         chosen, silu = torch.tensor([[2, 0], [0, 1]]), Activation.SILU
-        got = Experts(self._place(up), self._place(down))(
+        got = Experts(self._place(up), self._place(down), self._dtype)(
             self._place(x),
             chosen.to(self._gpu.device),
             partial(activate, activation=silu, gated=True),
         )
         self.require_close("the experts' kernel", got, reference.experts(x, chosen, up, down, silu))
+
+    def quantised(self, weight: Quantised, *, has_experts: bool) -> None:
+        """With few rows and with many, which take different tiles."""
+        what, device = f"the kernel for {weight.coding.bits}-bit weights", self._gpu.device
+        linear = QuantisedLinear(Packed.of(weight, device), None, self._dtype)
+        x, wide = self._draw(33, weight.shape[1]), weight.dequantise()
+        expected = reference.linear(x, wide, None)
+        for rows in (2, len(x)):
+            self.require_close(what, linear(self._place(x[:rows])), expected[:rows])
+        self.require_close(what, linear.rows(torch.tensor([0], device=device)), wide[:1])
+        if has_experts:
+            stack = Packed.of(combine([weight, weight], torch.stack), device)
+            groups = group(torch.tensor([1, 0], dtype=torch.int32, device=device), 2)
+            got = product(self._place(x[:2]), stack, groups, pairs_per_input=1)
+            self.require_close(f"{what} of experts", got, expected[:2])
 
     def sampling(self) -> None:
         sampler, logits = CudaSampler(self._gpu), self._draw(len(SAMPLINGS), 1 + len(TREE), VOCAB)

@@ -59,7 +59,7 @@ FINE = torch.linspace(0.5, 1.5, 54)  # bf16 cannot hold these
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 PRECISIONS = {
     "fp32-called-bf16": ({"dtype": FP32}, edit_config(dtype="bfloat16"), FP32),
-    "fp16-called-bf16": ({"dtype": FP16}, edit_config(dtype="bfloat16"), FP32),
+    "fp16-called-bf16": ({"dtype": FP16}, edit_config(dtype="bfloat16"), FP16),
     "bf16-called-fp32": ({}, edit_config(dtype="float32"), BF16),
     "one-fp32-norm": ({}, edit_weights({"model.norm.weight": FINE}), BF16),
     "one-fp32-matrix": ({}, edit_weights({"lm_head.weight": FINE.repeat(259, 1)}), FP32),
@@ -73,6 +73,13 @@ def test_precision_follows_the_tensors_and_not_the_config(zoo, tmp_path, case):
     assert runner.dtype == held
     expected = stock_logits(name, PROMPT)[-1:]
     torch.testing.assert_close(prefill(runner, PROMPT), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_cpu_holds_each_matrix_in_its_own_type(zoo, tmp_path):
+    edit = edit_weights({"lm_head.weight": (head := FINE.repeat(259, 1))})
+    names = zoo.target, edited(zoo.model(dtype=FP16), tmp_path, edit)
+    narrow, mixed = (ModelRunner(ModelSettings(each)).weight_bytes for each in names)
+    assert mixed == narrow + head.nbytes // 2
 
 
 DYNAMIC = {"rope_type": "dynamic", "factor": 2.0}
@@ -147,7 +154,7 @@ REFUSALS = [("llama", *each) for each in DAMAGE.items()] + [
     ("gemma2", "final_logit_softcapping is 0", edit_config(final_logit_softcapping=0.0)),
     ("gemma3_text", "use_bidirectional_attention", edit_config(use_bidirectional_attention=True)),
     ("gemma3_text", "sets attn_logit_softcapping", edit_config(attn_logit_softcapping=50.0)),
-    ("gemma3", "quantised", edit_config(quantization_config={"quant_method": "awq"})),
+    ("gemma3", "quantised", edit_config(quantization_config={"quant_method": "hqq"})),
     ("gemma3", "sets final_logit_soft", edit_config(text_config={"final_logit_softcapping": 9.0})),
     ("gpt2", "add_cross_attention", edit_config(add_cross_attention=True)),
     ("gpt2", "transformer.ln_f.bias twice", edit_weights({"ln_f.bias": FINE})),

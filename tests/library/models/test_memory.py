@@ -48,6 +48,9 @@ class ShapesOnly:
     def dtype(self, tensors):
         return torch.bfloat16
 
+    def quantised_bytes(self, stored):
+        return 0
+
     def require_all_read(self):
         pass
 

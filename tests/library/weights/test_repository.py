@@ -13,6 +13,7 @@ from huggingface_hub import constants
 from draftwire.errors import StartupError
 from draftwire.weights import repository
 from draftwire.weights.repository import Repository
+from tests.formats.files import FILES as WRITTEN
 
 NAME, OLD, NEW = "some/model", "a" * 40, "b" * 40
 SMALL = {"config.json", "generation_config.json", "chat_template.jinja", "tokenizer_config.json"}
@@ -46,7 +47,7 @@ class Mirror(BaseHTTPRequestHandler):
             siblings = [{"rfilename": each} for each in hub.files]
             body = json.dumps({"id": NAME, "sha": commit, "siblings": siblings}).encode()
         elif file in hub.files:
-            body = hub.texts.get(file, f"{file} {commit}").encode()
+            body = hub.binaries.get(file) or hub.texts.get(file, f"{file} {commit}").encode()
         else:
             return self.send_error(404)
         self.send_response(200)
@@ -72,7 +73,7 @@ class Mirror(BaseHTTPRequestHandler):
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
         server.main, server.files, server.down = OLD, FILES, False
-        server.silent, server.texts, server.waits = False, {}, []
+        server.silent, server.texts, server.binaries, server.waits = False, {}, {}, []
         server.gated, server.refusals = {}, {}  # statuses by file, where None is the list of files
         monkeypatch.setattr(time, "sleep", server.waits.append)
         api = huggingface_hub.HfApi(f"http://127.0.0.1:{server.server_port}")
@@ -101,6 +102,24 @@ def test_a_pickle_is_taken_only_if_allowed(hub):
     assert weights(Repository(NAME), pickles=True) == [f"pytorch_model.bin {OLD}"]
     with pytest.raises(StartupError, match="no safetensors weights"):
         weights(Repository(NAME))
+
+
+@pytest.mark.parametrize("small", [(), ("config.json",)])
+def test_only_the_gguf_files_of_a_tag_are_fetched_and_then_serve_from_the_cache(hub, small):
+    hub.binaries = {f"Q4_0/{each.name}": each.read_bytes() for each in WRITTEN.glob("*-Q4_0-*")}
+    hub.files, progress = (*small, *hub.binaries, "experts-Q8_0.gguf"), []
+    with pytest.raises(StartupError, match=r"2 GGUF models.* Q4_0/experts-Q4_0, experts-Q8_0"):
+        Repository(NAME)
+    model = Repository(f"{NAME}:Q4_0", progress=progress.append)
+    assert model.config_json()["model_type"] == "qwen3_moe"
+    assert {str(e.relative_to(model.folder)) for e in model.folder.rglob("*.gguf")} == {
+        *hub.binaries
+    }
+    assert progress[0].startswith("downloading Q4_0/")
+    hub.down = True
+    assert Repository(f"{NAME}:Q4_0").config_json() == model.config_json()
+    with pytest.raises(StartupError, match="the hub did not give Q8_0"):
+        Repository(f"{NAME}:Q8_0")
 
 
 def test_a_model_without_a_config_is_refused(hub):

@@ -5,10 +5,11 @@ import torch
 from draftwire.backends import reference
 from draftwire.backends.base import Activation, NormWeights
 from draftwire.backends.cpu import layers
-from draftwire.weights.formats import Encoded, Format, Int8Format
+from draftwire.weights.formats import Format, Int8Format
+from tests.support.quantised import rounded
 
 pytestmark = pytest.mark.usefixtures("kernels")
-DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
+DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +18,7 @@ def seeded():
 
 
 def linear_of(weight, bias=None):
-    return layers.Linear(Encoded(weight), bias)
+    return layers.Linear.of(weight, bias)
 
 
 def assert_near(actual, expected, tolerance):
@@ -54,12 +55,12 @@ def test_a_linear_row_has_the_same_bits_in_any_batch(dtype, outputs, inputs):
 def test_an_8_bit_linear_is_the_product_with_weights_within_half_a_step(outputs, inputs):
     weight, bias = torch.randn(outputs, inputs) * torch.rand(outputs, 1), torch.randn(outputs)
     weight[3:4] = 0
-    linear = layers.Linear(Int8Format(torch.float32).encode(weight), bias)
+    linear = layers.Linear.of(encoded := Int8Format(torch.float32).encode(weight), bias)
     held = linear.rows(torch.arange(outputs))
     assert ((held - weight).abs() <= weight.abs().amax(1, keepdim=True) / 253).all()
     for rows in [*range(15), 97]:
         x = torch.randn(rows, inputs)
-        assert_near(linear(x), reference.linear(x.double(), held, bias), 1e-4)
+        assert_near(linear(x), reference.linear(rounded(x, encoded).double(), held, bias), 1e-4)
 
 
 def test_linear_has_the_same_bits_on_any_number_of_threads(kernels):

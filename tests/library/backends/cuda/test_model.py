@@ -11,6 +11,7 @@ from draftwire.cache.pages import PageTable
 from draftwire.models.runner import ModelRunner
 from draftwire.sampling.tree import Tree
 from draftwire.settings import Dtype, ModelSettings
+from tests.formats.files import MIXED, dequantised, with_tokenizer
 from tests.model_types.tiny import save_random, tiny_config
 from tests.support.llamas import tolerance
 from tests.support.lockstep import Lockstep, fixed, greedy, model_drafter
@@ -23,7 +24,7 @@ TREE = Tree((-1, -1, 1), (5, 6, 7))
 MODELS = variants(window=len(PROMPT) + 1)
 
 
-def assert_logits_are_transformers(name, prompt=PROMPT, **options):
+def assert_logits_are_transformers(name, prompt=PROMPT, *, source=None, **options):
     runner = ModelRunner(ModelSettings(name, **SMALL | {"prefill_chunk": 8} | options))
     for cache in runner.executor.caches.values():
         cache.fill_(torch.nan)
@@ -33,7 +34,9 @@ def assert_logits_are_transformers(name, prompt=PROMPT, **options):
     logits = runner.forward([table.extend(prompt, nodes, logit_rows=1 + len(TREE))])
     assert len(logits) == 1 + len(TREE)
     for node, row in enumerate(logits.cpu(), -1):
-        expected = stock_logits(name, prompt + [TREE.tokens[n] for n in TREE.path_to(node)])[-1]
+        expected = stock_logits(
+            source or name, prompt + [TREE.tokens[n] for n in TREE.path_to(node)]
+        )[-1]
         assert (row - expected).abs().max() < tolerance(logits.dtype) * expected.abs().max()
     return logits
 
@@ -49,6 +52,16 @@ def test_16_bit_weights_run_as_they_are_stored(zoo, gpu, dtype):
         pytest.skip("Triton's interpreter has no bf16 arithmetic")
     name = zoo.model(dtype=dtype, initializer_range=0.05)
     assert assert_logits_are_transformers(name, dtype=Dtype.AUTO).dtype == dtype
+
+
+@pytest.mark.parametrize(
+    "name", ["awq-experts", "gptq-4-act-order", "compressed-fp8-block", "gguf"]
+)
+def test_a_quantised_model_gives_the_logits_of_its_dequantised_weights(name, tmp_path):
+    if name == "gguf":
+        pytest.importorskip("gguf")
+    dequantised(stored := MIXED if name == "gguf" else with_tokenizer(name, tmp_path), tmp_path)
+    assert_logits_are_transformers(str(stored), source=tmp_path, max_batch=1)
 
 
 @pytest.mark.parametrize("model_type", ["cohere2", "gpt_neox", "olmo2", "phi", "qwen2_moe"])

@@ -13,6 +13,7 @@ from draftwire.cache.kv import Attention, KvShape
 from draftwire.errors import StartupError
 from draftwire.models.runner import ModelRunner
 from draftwire.settings import Dtype, ModelSettings
+from tests.formats.files import with_tokenizer
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -50,10 +51,18 @@ def test_a_kernel_that_stores_nothing_is_named(zoo, monkeypatch):
 
 def test_experts_are_checked_where_a_model_has_them(zoo, monkeypatch):
     right = self_check.Experts
-    monkeypatch.setattr(self_check, "Experts", lambda up, down: right(up.flip(0), down))
+    monkeypatch.setattr(self_check, "Experts", lambda up, *rest: right(up.flip(0), *rest))
     start(zoo.target)
     with pytest.raises(StartupError, match="the experts' kernel"):
         start(zoo.model("mixtral"))
+
+
+def test_each_quantised_layout_is_checked_where_a_model_has_it(zoo, monkeypatch, tmp_path):
+    right = self_check.QuantisedLinear.__call__
+    monkeypatch.setattr(self_check.QuantisedLinear, "__call__", lambda *call: 1.01 * right(*call))
+    start(zoo.target)
+    with pytest.raises(StartupError, match="the kernel for 4-bit weights gives wrong results"):
+        start(str(with_tokenizer("awq", tmp_path)))
 
 
 @pytest.mark.parametrize(

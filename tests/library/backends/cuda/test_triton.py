@@ -91,7 +91,7 @@ def test_experts_match_their_reference(gpu, dtype, rows, top_k):
     gate_up, down = torch.randn(5, 2 * 37, 70) / 9, torch.randn(5, 70, 37) / 9
     x, *weights = (each.to(gpu.device, dtype) for each in (x, gate_up, down))
     gated = partial(activate, activation=Activation.SILU, gated=True)
-    out = Experts(*weights)(x, chosen.to(gpu.device), gated)
+    out = Experts(*weights, dtype)(x, chosen.to(gpu.device), gated)
     x, *weights = (each.cpu().double() for each in (x, *weights))
     assert_close(out, reference.experts(x, chosen, *weights, Activation.SILU), dtype)
 

@@ -1,16 +1,10 @@
 // Weights lie in panels of two vectors' worth of outputs, as [panel][input][output], and are
 // read from memory once a call. A tile of rows is multiplied by each weight while it is in a
 // register, so that a few rows cost what one does: the time to read the weights.
-#include "linear.h"
+#include "dense.h"
 
-#include <sys/mman.h>
-
-#include <algorithm>
-#include <new>
-
+#include "panels.h"
 #include "scratch.h"
-#include "simd.h"
-#include "threads.h"
 
 namespace draftwire {
 namespace {
@@ -44,59 +38,19 @@ struct Float32Slice {
   void set(int lane, Stored low, Stored high) { halves[0][lane] = low, halves[1][lane] = high; }
 };
 
-struct Int8Slice {
-  using Stored = int8_t;
-  int8_t halves[2][kLanes];
+struct Float16Slice {
+  using Stored = uint16_t;
+  uint16_t halves[2][kLanes];
 
-  Vec low() const { return widen(halves[0]); }
-  Vec high() const { return widen(halves[1]); }
+  Vec low() const { return widen_fp16(halves[0]); }
+  Vec high() const { return widen_fp16(halves[1]); }
   void set(int lane, Stored low, Stored high) { halves[0][lane] = low, halves[1][lane] = high; }
 };
 
-template <class F>
-void with_slices(WeightType type, void* panels, F f) {
-  if (type == WeightType::kBFloat16)
-    f(static_cast<BFloat16Slice*>(panels));
-  else if (type == WeightType::kInt8)
-    f(static_cast<Int8Slice*>(panels));
-  else
-    f(static_cast<Float32Slice*>(panels));
-}
-
-std::shared_ptr<void> allocate(size_t bytes) {
-  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-  madvise(memory, bytes, MADV_HUGEPAGE);
-#endif
-  return {memory, [bytes](void* mapped) { munmap(mapped, bytes); }};
-}
-
 struct Product {
   const float* x;
-  const float *bias, *scales;
-  float* out;
-  int inputs, outputs;
-
-  // `sums` is [rows][vectors].
-  void write(int row, int rows, int panel, int vectors, const Vec* sums) const {
-    for (int r = row; r < row + rows; ++r) {
-      for (int v = 0; v < vectors; ++v) write(r, panel * kPanel + v * kLanes, *sums++);
-    }
-  }
-
-  void write(int row, int output, Vec sums) const {
-    const auto finish = [&](int count) {
-      float* to = out + size_t(row) * outputs + output;
-      if (scales) sums *= load(scales + output, count);
-      if (bias) sums += load(bias + output, count);
-      store(to, sums, count);
-    };
-    if (output + kLanes <= outputs)
-      finish(kLanes);
-    else if (output < outputs)
-      finish(outputs - output);
-  }
+  int inputs;
+  Destination to;
 };
 
 // Adds the products over `count` inputs to `sums` [Rows][2 * Panels]. `x` is [count][Rows] if
@@ -144,7 +98,7 @@ void stream(const Product& product, const Slice* slices, int panel, int end) {
     const char* ahead = reinterpret_cast<const char*>(weights) + kPrefetchBytes / kPanels;
     Vec sums[Rows * Panels * 2] = {};
     tile<Rows, Panels, false>(product.x, weights, product.inputs, sums, ahead, sizeof(Slice));
-    product.write(0, Rows, panel, 2 * Panels, sums);
+    product.to.write(0, Rows, panel * kPanel, 2 * Panels, sums);
   };
   for (; panel + kPanels <= end; panel += kPanels) take.template operator()<kPanels>();
   for (; panel < end; ++panel) take.template operator()<1>();
@@ -200,89 +154,82 @@ void reuse(const Product& product, const Slice* slices, int rows, int first, int
         with_constant<kTileRows>(first_row(t + 1, rows) - row, [&](auto height) {
           if (start == 0) std::fill_n(sums, 2 * height, Vec{});
           tile<height, 1, Packed>(x, weights(panel, start), count, sums, ahead, pace);
-          if (is_last) product.write(row, height, panel, 2, sums);
+          if (is_last) product.to.write(row, height, panel * kPanel, 2, sums);
         });
       }
     }
   }
 }
 
-// Cuts the panels into runs that shrink towards the end: long runs stream well, and short ones
-// let the threads finish together.
-std::vector<int> run_starts(int panels) {
-  std::vector<int> starts{0};
-  while (starts.back() < panels) {
-    const int share = (panels - starts.back()) / (2 * thread_count());
-    starts.push_back(std::min(panels, starts.back() + std::max(4, share / 4 * 4)));
-  }
-  return starts;
-}
-
-}  // namespace
-
-Linear::Linear(const void* weight, WeightType type, const float* bias, const float* scales,
-               int outputs, int inputs)
-    : outputs(outputs),
-      inputs(inputs),
-      type_(type),
-      bias_(bias, bias ? bias + outputs : bias),
-      scales_(scales, scales ? scales + outputs : scales) {
-  const int panels = ceil_div(outputs, kPanel);
-  with_slices(type, nullptr, [&]<class Slice>(Slice*) {
-    panels_ = allocate(size_t(panels) * inputs * sizeof(Slice));
+template <class Slice>
+class Dense : public Matrix {
+ public:
+  Dense(const void* weight, int outputs, int inputs, std::vector<float> bias)
+      : Matrix(outputs, inputs, std::move(bias)),
+        panels_(ceil_div(outputs, kPanel)),
+        memory_(allocate(size_t(panels_) * inputs * sizeof(Slice))) {
     const auto stored = [&](int output, int k) -> typename Slice::Stored {
       const auto* source = static_cast<const typename Slice::Stored*>(weight);
       return output < outputs ? source[size_t(output) * inputs + k] : 0;
     };
-    parallel_for(panels, [&](int panel) {
-      Slice* slices = static_cast<Slice*>(panels_.get()) + size_t(panel) * inputs;
+    parallel_for(panels_, [&](int panel) {
+      Slice* own = slices() + size_t(panel) * inputs;
       for (int lane = 0; lane < kLanes; ++lane) {
         const int output = panel * kPanel + lane;
         for (int k = 0; k < inputs; ++k)
-          slices[k].set(lane, stored(output, k), stored(output + kLanes, k));
+          own[k].set(lane, stored(output, k), stored(output + kLanes, k));
       }
     });
-  });
-}
+  }
 
-void Linear::apply(const float* x, int rows, float* out) const {
-  const std::vector<int> starts = run_starts(ceil_div(outputs, kPanel));
-  const int blocks = ceil_div(rows, kBlockRows);
-  for (int block = 0; block < blocks; ++block) {
-    const size_t first = size_t(rows) * block / blocks;
-    const int count = size_t(rows) * (block + 1) / blocks - first;
-    const bool packs = pays_to_pack(count, inputs);
-    const Product product{packs ? pack(x + first * inputs, count, inputs) : x + first * inputs,
-                          bias_.empty() ? nullptr : bias_.data(),
-                          scales_.empty() ? nullptr : scales_.data(),
-                          out + first * outputs,
-                          inputs,
-                          outputs};
-    with_slices(type_, panels_.get(), [&](const auto* slices) {
+  void apply(const float* x, int rows, float* out, int stride) const override {
+    const std::vector<int> starts = run_starts(panels_, 4);
+    const int blocks = ceil_div(rows, kBlockRows);
+    for (int block = 0; block < blocks; ++block) {
+      const size_t first = size_t(rows) * block / blocks;
+      const int count = size_t(rows) * (block + 1) / blocks - first;
+      const bool packs = pays_to_pack(count, inputs);
+      const Product product{packs ? pack(x + first * inputs, count, inputs) : x + first * inputs,
+                            inputs,
+                            {out + first * stride, bias(), outputs, stride}};
       parallel_for(starts.size() - 1, [&](int run) {
         const int begin = starts[run], end = starts[run + 1];
         if (packs) {
           for (int panel = begin; panel < end; panel += kGroup)
-            reuse<true>(product, slices, count, panel, std::min(end, panel + kGroup));
+            reuse<true>(product, slices(), count, panel, std::min(end, panel + kGroup));
         } else if (count > kTileRows) {
-          reuse<false>(product, slices, count, begin, end);
+          reuse<false>(product, slices(), count, begin, end);
         } else {
           with_constant<kTileRows>(
-              count, [&](auto height) { stream<height>(product, slices, begin, end); });
+              count, [&](auto height) { stream<height>(product, slices(), begin, end); });
         }
       });
-    });
+    }
   }
-}
 
-void Linear::read_row(int output, float* out) const {
-  with_slices(type_, panels_.get(), [&](const auto* slices) {
-    slices += size_t(output / kPanel) * inputs;
+  void read_row(int output, float* out) const override {
+    const Slice* own = slices() + size_t(output / kPanel) * inputs;
     const bool is_low = output % kPanel < kLanes;
-    const float scale = scales_.empty() ? 1 : scales_[output];
     for (int k = 0; k < inputs; ++k)
-      out[k] = scale * (is_low ? slices[k].low() : slices[k].high())[output % kLanes];
-  });
+      out[k] = (is_low ? own[k].low() : own[k].high())[output % kLanes];
+  }
+
+ private:
+  Slice* slices() const { return static_cast<Slice*>(memory_.get()); }
+
+  const int panels_;
+  const std::shared_ptr<void> memory_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Matrix> dense_matrix(const void* weight, WeightType type, int outputs,
+                                           int inputs, std::vector<float> bias) {
+  if (type == WeightType::kBFloat16)
+    return std::make_shared<Dense<BFloat16Slice>>(weight, outputs, inputs, std::move(bias));
+  if (type == WeightType::kFloat16)
+    return std::make_shared<Dense<Float16Slice>>(weight, outputs, inputs, std::move(bias));
+  return std::make_shared<Dense<Float32Slice>>(weight, outputs, inputs, std::move(bias));
 }
 
 }  // namespace draftwire
