@@ -16,8 +16,8 @@ namespace {
 constexpr int kPanel = 32, kPanelVectors = kPanel / kLanes;
 constexpr int kSpan = 256, kSpanGroups = kSpan / kGroup;
 constexpr int kVectors = kRegisters / 16;  // those of a group whose codes are unpacked at once
-constexpr int kTileRows = 3;               // several hide the latency of a row's sums
-constexpr int kBlockRows = 96;             // the rows that share one read of the weights
+constexpr int kTileRows = 4;               // several hide the latency of a row's sums
+constexpr int kBlockRows = 48;             // the rows that share one read of the weights
 constexpr int kPrefetchBytes = 4096, kLine = 64;
 
 // A span's scales or offsets, for each group or half of one.
@@ -134,7 +134,8 @@ struct Integers {
       x += Rows, sums += Rows * kPanelVectors, rows -= Rows;
     };
     while (rows >= kTileRows) tile.template operator()<kTileRows>();
-    while (rows) tile.template operator()<1>();
+    if (rows >= 2) tile.template operator()<2>();
+    if (rows) tile.template operator()<1>();
   }
 };
 
