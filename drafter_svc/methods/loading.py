@@ -85,8 +85,6 @@ def _neighbour(settings: DrafterSettings) -> "Neighbour":
 def _detect(repository: "Repository", config: dict[str, Any], progress: "Progress") -> Method:
     from drafter_svc.methods.heads.formats import head_weights
 
-    if repository.gguf:
-        return Method.MODEL
     if kind := config.get("speculators_model_type"):
         if kind not in (Method.EAGLE3, Method.DFLASH):
             raise ValueError(f"its speculators_model_type is {kind}, not eagle3 or dflash")

@@ -12,8 +12,10 @@ import torch
 from drafter_svc.settings import Method
 from draftwire import Request
 from draftwire.errors import StartupError
+from draftwire.settings import Dtype
 from draftwire.weights.loader import Weights
 from draftwire.weights.repository import Repository
+from tests.formats.files import FILES, HEADS
 from tests.support import drafts
 from tests.support.drafts import drafter_for
 from tests.support.lockstep import PROCESSED, Lockstep, record_logits
@@ -54,6 +56,19 @@ def test_eagle3s_layer_numbers_are_read_as_their_layout_means_them(
 ):
     drafter = drafter_for(target, drafts.eagle3(target, **options), feature_layers=given)
     assert drafter.features.layers == aux_layers
+
+
+@pytest.mark.parametrize("method", HEADS)
+def test_a_head_that_llama_cpp_converted_gives_the_logits_of_its_source(target, method):
+    levels = []
+    for head in (HEADS[method](target), str(FILES / f"{method}.gguf")):
+        pair, drafter = Lockstep(target), drafter_for(target, head, model={"dtype": Dtype.BFLOAT16})
+        levels.append(record_logits(drafter))
+        pair.attach(drafter)
+        pair.run(Request(range(20), max_tokens=4, sampling=PROCESSED))
+    assert levels[0]
+    for (_, source), (_, converted) in zip(*levels, strict=True):
+        torch.testing.assert_close(converted, source, rtol=0, atol=0.01)
 
 
 def test_dflash_spreads_its_taps_if_it_names_none(target):

@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,21 @@ from transformers import AutoModelForCausalLM
 
 from draftwire.weights.checkpoint import Checkpoint
 from draftwire.weights.tensors import stored_parts
+from tests.support import drafts
 from tests.support.models import byte_tokenizer, config_of
 
 FILES = Path(__file__).with_name("files")
 MIXED = str(FILES / "mixed.gguf")  # it has a matrix of each type
 TEXT = "The 1234 quick foxes,  naïve as they're,\n\n jump over 🦊 the lazy dog's kennel."
+EAGLE3 = {"architectures": ["Eagle3DraftModel"], "eagle_aux_hidden_state_layer_ids": [1, 2, 5]}
+WINDOW = {"use_sliding_window": True, "sliding_window": 9}
+# Each writes, for a target, the head that the GGUF file of its name was converted from.
+HEADS = {
+    "eagle3": partial(drafts.eagle3, **EAGLE3, norm_before_residual=True, norm_before_fc=True),
+    "dflash": partial(
+        drafts.dflash, flat=True, layer_types=["sliding_attention", "full_attention"], **WINDOW
+    ),
+}
 
 
 def random_model(family, **changes):

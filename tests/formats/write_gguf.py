@@ -18,8 +18,8 @@ from sentencepiece import SentencePieceTrainer
 from transformers import AutoTokenizer, GenerationConfig
 
 from draftwire.weights.checkpoint import Checkpoint
-from tests.formats.files import FILES, MIXED, TEXT, random_model
-from tests.support.models import TEMPLATE, byte_tokenizer, stock_logits
+from tests.formats.files import FILES, HEADS, MIXED, TEXT, random_model
+from tests.support.models import TEMPLATE, Zoo, byte_tokenizer, stock_logits
 
 SHAPE = {
     "hidden_size": 32,
@@ -128,6 +128,10 @@ def main(llama, scratch):
         expected[f"{family}.fingerprint"] = torch.tensor([*fingerprint], dtype=torch.uint8)
     save_file(expected, FILES / "converted.safetensors")
     convert(llama, scratch / "llama", FILES / "llama-joined.gguf", "--fuse-qkv")
+
+    target = Zoo(scratch).model(num_hidden_layers=8)
+    for method, write in HEADS.items():
+        convert(llama, write(target), FILES / f"{method}.gguf", "--target-model-dir", target)
 
     wide = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 2}
     save(scratch / "mixed", "llama", **wide, tie_word_embeddings=False, initializer_range=0.07)

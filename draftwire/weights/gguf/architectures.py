@@ -15,7 +15,7 @@ class Described:
 
     def __init__(self, metadata: Metadata, tensors: Mapping[str, GgufTensor]) -> None:
         self.architecture, self.tensors = metadata["general.architecture"], tensors
-        self._metadata = metadata
+        self.metadata = metadata
         if self.architecture not in ARCHITECTURES:
             known = ", ".join(ARCHITECTURES)
             raise ValueError(f"its architecture is {self.architecture}, and GGUF runs for: {known}")
@@ -26,15 +26,13 @@ class Described:
         return value
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self._metadata.get(f"{self.architecture}.{key}", default)
+        return self.metadata.get(f"{self.architecture}.{key}", default)
 
     def config(self) -> Json:
-        if "token_embd.weight" not in self.tensors:
-            raise ValueError("it lacks the tensor token_embd.weight")
-        heads = self["attention.head_count"]
+        heads, tokens = self["attention.head_count"], self.metadata.get("tokenizer.ggml.tokens")
         shared = {
             "model_type": self.architecture,
-            "vocab_size": self.tensors["token_embd.weight"].shape[0],
+            "vocab_size": self.rows("token_embd.weight") or tokens,
             "hidden_size": self["embedding_length"],
             "intermediate_size": self["feed_forward_length"],
             "num_hidden_layers": self["block_count"],
@@ -54,6 +52,9 @@ class Described:
     def head_dim(self) -> int:
         usual = self["embedding_length"] // self["attention.head_count"]
         return int(self.get("attention.key_length", usual))
+
+    def rows(self, name: str) -> int | None:
+        return self.tensors[name].shape[0] if name in self.tensors else None
 
     def rope(self) -> Json:
         rope = {"rope_type": "default", "rope_theta": self.get("rope.freq_base", 10000.0)}
@@ -153,6 +154,35 @@ def _phi3(file: Described) -> Json:
     return {"original_max_position_embeddings": first, "sliding_window": window}
 
 
+def _head(file: Described) -> Json:
+    """Its layer numbers mean what they do in the speculators layout."""
+    return {
+        "model_type": "llama",
+        "speculators_model_type": file.architecture,
+        "speculators_config": {},
+        "draft_vocab_size": file.rows("output.weight")
+        or file.metadata.get("tokenizer.ggml.tokens"),
+    }
+
+
+def _eagle3(file: Described) -> Json:
+    same = "target_hidden_size", "norm_before_residual", "norm_before_fc"
+    own = {"eagle_aux_hidden_state_layer_ids": file["target_layers"]}
+    return _head(file) | own | {name: file.get(name) for name in same}
+
+
+def _dflash(file: Described) -> Json:
+    window = file.get("attention.sliding_window")
+    return _head(file) | {
+        "aux_hidden_state_layer_ids": file.get("target_layers"),
+        "block_size": file["block_size"],
+        "mask_token_id": file.metadata.get("tokenizer.ggml.mask_token_id", -1),
+        "sample_from_anchor": file.get("sample_from_anchor"),
+        "sliding_window": window,
+        "layer_types": file.layer_types(1),
+    }
+
+
 ARCHITECTURES: dict[str, Callable[[Described], Json]] = {
     "llama": _llama,
     "smollm3": _smollm3,
@@ -162,4 +192,6 @@ ARCHITECTURES: dict[str, Callable[[Described], Json]] = {
     "gemma2": lambda file: _gemma(file, 2, 46),
     "gemma3": _gemma3,
     "phi3": _phi3,
+    "eagle3": _eagle3,
+    "dflash": _dflash,
 }

@@ -73,6 +73,7 @@ def _iq4_xs(blocks: Tensor) -> Quantised:
 
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+PLAIN = FLOATS | {"I64": torch.int64}  # which only a head's token ids are
 BLOCKS: dict[str, Callable[[Tensor], Quantised]] = {
     "Q8_0": _q8_0,
     "Q4_0": partial(_of_32, centred(4)),

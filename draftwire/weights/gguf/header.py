@@ -13,7 +13,7 @@ import torch
 # in the gguf package takes seconds over a vocabulary.
 from transformers.integrations.gguf.reader import _read_string, _read_tensor_table, _read_value
 
-from draftwire.weights.gguf.blocks import BLOCKS, FLOATS
+from draftwire.weights.gguf.blocks import BLOCKS, FLOATS, PLAIN
 from draftwire.weights.quantised import Matrix
 
 Metadata = dict[str, Any]  # an array of strings is given by its length
@@ -37,8 +37,8 @@ class GgufTensor(NamedTuple):
 
     def read(self) -> Matrix:
         mapped = np.memmap(self.file, np.uint8, "c", self.start, self.stored_shape)
-        if self.kind in FLOATS:
-            return torch.from_numpy(mapped).flatten(-2).view(FLOATS[self.kind])
+        if self.kind in PLAIN:
+            return torch.from_numpy(mapped).flatten(-2).view(PLAIN[self.kind])
         return BLOCKS[self.kind](torch.from_numpy(mapped))
 
 
@@ -52,7 +52,7 @@ def read_header(file: Path) -> tuple[Metadata, dict[str, GgufTensor]]:
     alignment, tensors = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT), {}
     kinds = {each.value: each.name for each in gguf.GGMLQuantizationType}
     for name, shape, number, offset in table:
-        if (kind := kinds.get(number, f"type {number}")) not in FLOATS | BLOCKS:
+        if (kind := kinds.get(number, f"type {number}")) not in PLAIN | BLOCKS:
             known = ", ".join(FLOATS | BLOCKS)
             raise ValueError(f"its tensor {name} is stored as {kind}, and only these run: {known}")
         tensors[name] = GgufTensor(file, end + -end % alignment + offset, shape, kind)

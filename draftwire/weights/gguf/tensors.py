@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from draftwire.weights.gguf.architectures import Described
-from draftwire.weights.gguf.blocks import FLOATS
+from draftwire.weights.gguf.blocks import FLOATS, PLAIN
 from draftwire.weights.gguf.header import GgufTensor
 from draftwire.weights.naming import Part
 from draftwire.weights.quantised import Matrix, concatenate, layout_of
 
-OUTSIDE = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-IN_LAYERS = {
+NAMES = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
     "attn_norm": "input_layernorm",
     **{f"attn_{each}": f"self_attn.{each}_proj" for each in ("q", "k", "v", "qkv")},
     **{f"attn_{each}_norm": f"self_attn.{each}_norm" for each in "qk"},
@@ -30,8 +32,17 @@ GEMMA = {
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
 }
-OWN_NAMES = {"gemma2": GEMMA, "gemma3": GEMMA, "phi3": {"ffn_up": "mlp.gate_up_proj"}}
-INTERLEAVED = "llama", "smollm3"  # RoPE's pairs lie side by side in their queries and keys
+OWN_NAMES = {
+    **dict.fromkeys(("gemma2", "gemma3"), GEMMA),
+    "phi3": {"ffn_up": "mlp.gate_up_proj"},
+    "eagle3": {"attn_norm_2": "hidden_norm", "enc.output_norm": "input_norm"},
+    "dflash": {"enc.output_norm": "hidden_norm"},
+}
+INTERLEAVED = (
+    "llama",
+    "smollm3",
+    "eagle3",
+)  # RoPE's pairs lie side by side in their queries and keys
 
 
 def parts_of(file: Described) -> Iterator[Part]:
@@ -43,7 +54,7 @@ def parts_of(file: Described) -> Iterator[Part]:
         kind = tensors[0].kind
         # Vectors are always widened, so their type says nothing.
         dtype = FLOATS.get(kind) if len(tensors[0].shape) > 1 else None
-        size = 0 if kind in FLOATS else sum(each.size for each in tensors)
+        size = 0 if kind in PLAIN else sum(each.size for each in tensors)
         for own, outputs in _separate(file, name).items():
             read = partial(_read, own, tensors, partial(_undo, file, own, outputs))
             share = len(range(tensors[0].shape[0])[outputs]) / tensors[0].shape[0]
@@ -53,9 +64,9 @@ def parts_of(file: Described) -> Iterator[Part]:
 def _name(architecture: str, stored: str) -> str:
     """One that we do not know stays as it is, and so has no place in the model."""
     stem, _, ending = stored.rpartition(".")
-    if stem in OUTSIDE:
-        return f"{OUTSIDE[stem]}.{ending}"
-    names = IN_LAYERS | OWN_NAMES.get(architecture, {})
+    names = NAMES | OWN_NAMES.get(architecture, {})
+    if stem in names:
+        return f"{names[stem]}.{ending}"
     if not (found := re.fullmatch(r"blk\.(\d+)\.(\w+)", stem)) or found[2] not in names:
         return stored
     name = f"model.layers.{found[1]}.{names[found[2]]}"
@@ -77,6 +88,8 @@ def _undo(file: Described, name: str, outputs: slice, values: Tensor) -> Tensor:
         return pairs.transpose(1, 2).flatten(0, 2)
     if file.architecture.startswith("gemma") and name.endswith("norm.weight"):
         return values - 1
+    if name == "d2t":  # the converter turns each difference into the target's id itself
+        return values - torch.arange(len(values))
     return values[outputs]
 
 
