@@ -143,7 +143,10 @@ struct FusedDots {
   static constexpr int kQuads = 4, kBias = Width < 8 ? 0 : 128;
 
   static Ints add(Ints sums, const Bits* weights, const int8_t* x) {
-    asm(".arch_extension dotprod\n"
+#if !defined(__ARM_FEATURE_DOTPROD)
+    asm(".arch armv8.2-a+dotprod");  // for the assembler alone
+#endif
+    asm volatile(
         "sdot %0.4s, %1.16b, %5.4b[0]\n"
         "sdot %0.4s, %2.16b, %5.4b[1]\n"
         "sdot %0.4s, %3.16b, %5.4b[2]\n"
