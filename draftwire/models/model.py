@@ -21,6 +21,8 @@ class Model:
 
     def stored_dtype(self, weights: Weights) -> torch.dtype:
         """The type that holds the matrices and their biases exactly."""
+        if weights.has_quantised_gguf:  # F16 there does not mean that the model's sums fit in fp16
+            return torch.bfloat16
         shared = [e for e in self.operations if isinstance(e, Linear) and not e.own_dtype]
         tensors = [each for e in shared for each in (e.stored, e.stored_bias) if each]
         return weights.dtype([*tensors, *self._experts()])

@@ -32,7 +32,7 @@ class Checkpoint(Repository):
                 self.tokenizer = load_tokenizer(self)
                 self.eos_tokens = self._end_tokens()
             self.dtype = self.config.dtype or self.config.get_text_config().dtype  # as claimed
-            self.is_quantised = bool(self.gguf or scheme_of(self.config_json()).suffix)
+            self.is_quantised = bool(self.gguf or scheme_of(self.read_json).suffix)
         pairs = json.dumps(sorted(self.tokenizer.get_vocab().items()), separators=(",", ":"))
         self.tokenizer_fingerprint = hashlib.sha256(pairs.encode()).hexdigest()
 

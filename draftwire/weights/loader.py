@@ -60,6 +60,7 @@ class Weights:
         self._progress = progress
         self._entries: dict[str, _Entry] = {}
         self._unread: set[str] = set()
+        self.has_quantised_gguf = False
 
     def add(
         self,
@@ -78,6 +79,7 @@ class Weights:
             for name in names(part.name):
                 self._entries.setdefault(name, _Entry(naming, [])).parts.append(part)
                 self._unread.add(name)
+                self.has_quantised_gguf |= bool(repository.gguf and part.quantised_bytes)
         return self
 
     def __contains__(self, name: str) -> bool:

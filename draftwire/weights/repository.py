@@ -34,7 +34,12 @@ WEIGHTS, INDEX, PICKLE = "model.safetensors", "model.safetensors.index.json", "p
 SMALL_FILES = (
     *(ADAPTER, INDEX, "generation_config.json", "chat_template.json", "*.jinja"),
     *("tokenizer*.json", "tokenizer.model", "tekken.json", "vocab.json", "merges.txt"),
-    *("special_tokens_map.json", "added_tokens.json"),
+    *(
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "quantize_config.json",
+        "hf_quant_config.json",
+    ),
 )
 
 
@@ -57,8 +62,6 @@ class Repository:
         self._on_hub: set[str] = set()
         self._hub_failure: Exception | None = None  # why only the cache is used
         with self.reading():
-            if Path(name).suffix == ".gguf" and ":" not in name and not Path(name).is_file():
-                raise self.refusal("no such file; one on the hub is named as REPOSITORY:FILE")
             if not self.folder.is_dir():
                 self._open_on_hub()
             if self._tag or (not any(map(self._has, (WEIGHTS, INDEX, PICKLE))) and self._ggufs()):
@@ -129,6 +132,8 @@ class Repository:
         except RevisionNotFoundError as error:
             raise self.refusal(f"it has no revision {self._revision or 'main'}") from error
         except (HFValidationError, RepositoryNotFoundError) as error:
+            if self._place.endswith(".gguf"):
+                raise self.refusal("no such file; one on the hub is REPOSITORY:FILE") from error
             raise self.refusal(
                 "no such folder, and no such model open to you on the hub"
             ) from error

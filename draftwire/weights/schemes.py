@@ -1,7 +1,7 @@
 """The quantised formats of safetensors checkpoints, by the `quant_method` in their config."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -117,7 +117,7 @@ class CompressedTensors(Fp8):
 
 
 class Awq(Scheme):
-    suffix = r"(?<=\.)(qweight|qzeros|scales)$"
+    suffix = r"(?<=\.)(?<!\.act\.)(qweight|qzeros|scales)$"  # an activation's scales have no place
     ORDER = 0, 4, 1, 5, 2, 6, 3, 7  # the nibble of a word that holds each of its eight outputs
 
     def __init__(self, config: dict[str, Any]) -> None:
@@ -173,13 +173,22 @@ SCHEMES: dict[str, type[Scheme]] = {
 }
 
 
-def scheme_of(config: dict[str, Any]) -> Scheme:
-    """From the fields of a config.json."""
-    parts = config, config.get("text_config") or {}
-    own = next(filter(None, (each.get("quantization_config") for each in parts)), None)
-    if not own:
-        return Scheme({})
-    if (method := own.get("quant_method")) not in SCHEMES:
+def scheme_of(read_json: Callable[[str], dict[str, Any]]) -> Scheme:
+    """From a checkpoint's small files. Older tools left config.json as it was."""
+    config = read_json("config.json")
+    parts, keys = (
+        (config, config.get("text_config") or {}),
+        ("quantization_config", "compression_config"),
+    )
+    if not (own := next(filter(None, (e.get(key) for e in parts for key in keys)), None)):
+        if own := read_json("quantize_config.json"):
+            own = {"quant_method": "gptq"} | own
+        elif own := read_json("hf_quant_config.json").get("quantization"):
+            own = {"quant_method": "modelopt"} | own
+        else:
+            return Scheme({})
+    unnamed = "MLX" if "quantization" in config else "a method that it does not name"
+    if (method := own.get("quant_method", unnamed)) not in SCHEMES:
         raise ValueError(f"it is quantised by {method}, and only these run: {', '.join(SCHEMES)}")
     return SCHEMES[method](own)
 

@@ -37,7 +37,7 @@ def stored_parts(
     if repository.gguf:
         yield from repository.gguf.parts
         return
-    scheme = scheme_of(repository.config_json())
+    scheme = scheme_of(repository.read_json)
     pieces: dict[str, dict[str, _Piece]] = defaultdict(dict)
     for file in repository.weight_files(
         progress, wanted=lambda name: wanted(scheme.owner(name)[0]), pickles=pickles

@@ -41,6 +41,13 @@ def random_quantised(layout, *shape):
     return replace(weight, order=torch.randperm(shape[-1])) if "sorted" in layout else weight
 
 
+def stored_bytes(weight):
+    if isinstance(weight, torch.Tensor):
+        return weight.nbytes
+    factors = sum(each.values.nbytes for each in (*weight.scales, *weight.offsets))
+    return weight.codes.numel() * weight.coding.bits // 8 + factors
+
+
 def rounded(x, weight):
     """What a CPU's kernels make of their inputs: 8 bits, with a scale for each 32."""
     if weight.coding.is_float:

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 SPLIT = r"-\d{5}-of-(\d{5})(?=\.gguf$)"
+NO_MODEL = r"mmproj|imatrix\.gguf$"
+DRAFT = r"(^|[-/])(mtp|eagle3|dflash|dspark)-"  # these may lie beside their target
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -20,8 +22,8 @@ def split_name(name: str) -> tuple[str, str]:
 
 
 def models_among(files: Iterable[str]) -> dict[str, list[str]]:
-    """All the files of each, by its name with no ending. A vision projector is no model."""
-    found = (each for each in files if each.endswith(".gguf") and "mmproj" not in each)
+    """All the files of each, by its name with no ending. Some GGUF files hold no model."""
+    found = (each for each in files if each.endswith(".gguf") and not re.search(NO_MODEL, each))
     return {
         re.sub(SPLIT, "", each).removesuffix(".gguf"): split_set(each) for each in sorted(found)
     }
@@ -48,9 +50,12 @@ def choose(files: Iterable[str], tag: str) -> list[str]:
 
 
 def tagged(models: Iterable[str], tag: str) -> list[str]:
-    """Unsloth's UD-Q4_K_M is another file than Q4_K_M, and serves only if that is missing."""
-    if not tag:
-        return [*models]
-    stem = re.escape(re.sub(SPLIT, "", tag).removesuffix(".gguf"))
-    found = [each for each in models if re.search(rf"(^|[-._/]){stem}$", each, re.IGNORECASE)]
-    return [each for each in found if not re.search(f"UD-{stem}$", each, re.IGNORECASE)] or found
+    """Those that it fits best. Unsloth's UD-Q4_K_M serves for Q4_K_M only if that is missing."""
+    stem = re.sub(SPLIT, "", tag).removesuffix(".gguf").lower()
+
+    def distance(name: str) -> tuple[bool, ...]:
+        return name != stem, bool(re.search(DRAFT, name)), name.endswith(f"ud-{stem}")
+
+    ending = rf"(^|[-._/]){re.escape(stem)}$" if tag else ""
+    found = {each: distance(each.lower()) for each in models if re.search(ending, each.lower())}
+    return [each for each, own in found.items() if own == min(found.values())]

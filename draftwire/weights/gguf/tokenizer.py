@@ -18,7 +18,7 @@ COMPOSED = "qwen2", "qwen35", "deepseek-r1-qwen"  # their makers' tokenizers fir
 # A file names one end token, or two. llama.cpp finds the others by their text.
 ENDS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
-    *("<|im_end|>", "<|end|>", "<|endoftext|>", "<end_of_turn>"),
+    *("<|im_end|>", "<|end|>", "<|endoftext|>", "<end_of_turn>", "<eos>", "</s>"),
 )
 TEMPLATE = "tokenizer.chat_template"
 
@@ -28,7 +28,7 @@ def tokenizer_of(file: Path, metadata: Metadata) -> Any:
         raise ValueError("it has no tokenizer")
     architecture, fields, options = stock.get_gguf_tokenizer(str(file))
     _drop_padding(fields)
-    splitting = fields.get("pre_tokenizer_type", "default")
+    splitting = fields.get("pre_tokenizer_type", "qwen2" if architecture == "qwen2" else "default")
     is_byte_level = fields["tokenizer_type"] == "gpt2"
     backend = _byte_level(fields, splitting) if is_byte_level else _pieces(fields, architecture)
     named = {k.removeprefix(f"{TEMPLATE}."): v for k, v in metadata.items() if f"{TEMPLATE}." in k}
@@ -43,7 +43,8 @@ def tokenizer_of(file: Path, metadata: Metadata) -> Any:
 
 def end_tokens(tokenizer: Any, metadata: Metadata) -> set[int]:
     named = (metadata.get(f"tokenizer.ggml.{each}_token_id") for each in ("eos", "eot", "eom"))
-    known = (token for text, token in tokenizer.get_added_vocab().items() if text in ENDS)
+    added = tokenizer.added_tokens_decoder.items()
+    known = (token for token, each in added if each.special and each.content in ENDS)
     return {each for each in (*named, *known) if each is not None}
 
 
@@ -60,10 +61,14 @@ def _drop_padding(fields: dict[str, Any]) -> None:
 def _pieces(fields: dict[str, Any], architecture: str) -> Any:
     """transformers adds a family's usual special tokens, even to a vocabulary that lacks them."""
     backend = stock.convert_gguf_tokenizer(architecture, fields)[0]
-    if fields.get("add_prefix_space") is False and backend.pre_tokenizer:
-        backend.pre_tokenizer.prepend_scheme = "never"
+    if isinstance(backend.pre_tokenizer, pre_tokenizers.Metaspace):  # after special tokens too
+        spaced = fields.get("add_prefix_space", True)
+        backend.pre_tokenizer.prepend_scheme = "always" if spaced else "never"
     whole = json.loads(backend.to_str())
     whole["added_tokens"] = [e for e in whole["added_tokens"] if e["id"] < len(fields["tokens"])]
+    if architecture == "phi3":  # its markers take the white space after them, and no file says so
+        for added in whole["added_tokens"]:
+            added["rstrip"] = added["content"] not in ("<unk>", "<s>", "<|endoftext|>")
     return Tokenizer.from_str(json.dumps(whole))
 
 
@@ -77,6 +82,8 @@ def _byte_level(fields: dict[str, Any], splitting: str) -> Any:
         first: list[Any] = [pre_tokenizers.Split(Regex(pattern), "isolated")]
     elif splitting in ("gpt-2", "smollm"):
         first = [pre_tokenizers.Digits(individual_digits=True)] * (splitting == "smollm")
+    elif splitting == "default":
+        raise ValueError("it does not say how its tokenizer splits words: convert the model again")
     else:
         raise ValueError(f"its tokenizer splits words as {splitting}, which is not known to us")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)

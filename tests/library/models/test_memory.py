@@ -31,6 +31,8 @@ SETTINGS = ModelSettings(device="cuda")
 
 
 class ShapesOnly:
+    has_quantised_gguf = False
+
     def __contains__(self, name):
         return not name.endswith(
             ("bias", "_norm.weight", "t2d", "head.head.weight", ".1.input_layernorm.weight")

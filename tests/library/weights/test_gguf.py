@@ -70,9 +70,20 @@ def test_a_converted_model_gives_the_tokens_and_logits_of_its_source(name):
     ).abs().max() < 1e-4 * logits.abs().max()
 
 
-def test_matrices_are_held_at_their_stored_size():
+def test_memory_is_planned_for_the_stored_size():
     stored = sum(e.n_bytes for e in gguf.GGUFReader(MIXED).tensors if len(e.shape) > 1)
     assert load(MIXED).weight_bytes == stored
+
+
+def test_an_f16_matrix_does_not_make_a_quantised_model_an_fp16_one(tmp_path):
+    changes = {"blk.1.attn_v.weight": gguf.GGMLQuantizationType.Q8_0}  # the only F32 matrix
+    assert load(rewrite_gguf(MIXED, tmp_path / "changed.gguf", changes)).dtype == torch.bfloat16
+
+
+def test_what_follows_a_special_token_is_split_as_in_llama_cpp():
+    llama, phi3 = (Checkpoint(str(FILES / f"{e}.gguf")).tokenizer for e in ("mixtral", "phi3"))
+    start, *word = llama.encode("The")
+    assert llama.encode("</s>The") == phi3.encode("</s>\n The") == [start, 2, *word]
 
 
 def test_a_split_set_is_named_by_any_of_its_files_by_its_folder_or_by_a_tag(tmp_path):
@@ -107,6 +118,13 @@ def test_a_tag_names_one_model():
             choose(files, tag)
 
 
+def test_files_beside_a_model_do_not_hide_it():
+    files = ["m-Q8_0.gguf", "eagle3-m-Q8_0.gguf", "m-imatrix.gguf"]
+    assert choose(files, "") == choose(files, "Q8_0") == files[:1]
+    assert choose(files, "eagle3-m-Q8_0") == files[1:2]
+    assert choose([*files, "old/m-Q8_0.gguf"], "m-Q8_0.gguf") == files[:1]
+
+
 @pytest.mark.parametrize(
     ("size", "reason"),
     [(0, "is no GGUF file"), (9, "within its header"), (3000, "within its header"), (-1, "it has")],
@@ -117,9 +135,9 @@ def test_a_truncated_file_is_refused(tmp_path, size, reason):
         load(file)
 
 
-def test_a_missing_file_is_not_looked_for_on_the_hub():
+def test_a_missing_file_is_called_one(tmp_path):
     with pytest.raises(StartupError, match="no such file"):
-        load("models/absent.gguf")
+        load(tmp_path / "absent.gguf")
 
 
 @pytest.mark.parametrize(
@@ -130,6 +148,7 @@ def test_a_missing_file_is_not_looked_for_on_the_hub():
         ({"llama.block_count": None}, "its metadata lacks llama.block_count"),
         ({"llama.block_count": 1}, "its tensor model.layers.1.* has no place"),
         ({"tokenizer.ggml.pre": "viking"}, "splits words as viking"),
+        ({"tokenizer.ggml.pre": None}, "convert the model again"),
         ({"tokenizer.ggml.tokens": None}, "it has no tokenizer"),
         (
             {"blk.0.attn_q.weight": gguf.GGMLQuantizationType.Q3_K},

@@ -40,7 +40,7 @@ def test_gpt_oss_s_experts_are_those_that_transformers_unpacks():
         torch.randint(256, (2, 6, 3, 16)).byte(),
         torch.randint(99, 140, (2, 6, 3)).byte(),
     )
-    scheme = scheme_of({"quantization_config": {"quant_method": "mxfp4"}})
+    scheme = scheme_of(lambda _: {"quantization_config": {"quant_method": "mxfp4"}})
     assert scheme.owner("mlp.experts.down_proj_blocks") == ("mlp.experts.down_proj", "blocks")
     weights = scheme.read({"blocks": blocks, "scales": scales}).dequantise()
     assert torch.equal(weights.mT, convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
@@ -57,6 +57,21 @@ def test_a_matrix_may_lie_in_several_shards(tmp_path):
     assert torch.equal(prefill(load(folder), PROMPT), expected)
 
 
+@pytest.mark.parametrize("name", ["gptq-8", "fp8-tensor", "compressed-w4"])
+def test_a_format_is_found_where_older_tools_named_it(name, tmp_path):
+    expected = prefill(load(folder := with_tokenizer(name, tmp_path)), PROMPT)
+    config = json.loads((folder / "config.json").read_text())
+    own = config.pop("quantization_config")
+    older = {
+        "gptq-8": {"quantize_config.json": {"bits": 8, "group_size": -1}},
+        "fp8-tensor": {"hf_quant_config.json": {"quantization": {"quant_algo": "FP8"}}},
+        "compressed-w4": {"config.json": config | {"compression_config": own}},
+    }
+    for file, fields in ({"config.json": config} | older[name]).items():
+        (folder / file).write_text(json.dumps(fields))
+    assert torch.equal(prefill(load(folder), PROMPT), expected)
+
+
 def compressed(kind, bits):
     groups = {"all": {"weights": {"num_bits": bits}}}
     return {"quant_method": "compressed-tensors", "format": kind, "config_groups": groups}
@@ -66,6 +81,7 @@ def compressed(kind, bits):
     ("config", "reason"),
     [
         ({"quant_method": "bitsandbytes"}, "bitsandbytes, and only these run: fp8"),
+        ({"bits": 4}, "a method that it does not name"),
         ({"quant_method": "awq", "version": "GEMV"}, "awq with version gemv"),
         ({"quant_method": "gptq", "bits": 3}, "gptq with bits 3"),
         (
@@ -91,6 +107,7 @@ def test_a_format_that_does_not_run_is_refused_before_its_weights_are_read(
     [
         ("awq", {f"{UP}.qzeros": None}, f"it lacks the qzeros of {UP}.weight"),
         ("awq", {f"{UP}.scales": torch.ones(2, 3)}, f"{UP}.weight cannot be read: its scales"),
+        ("awq", {"model.layers.0.mlp.act.scales": torch.ones(3)}, "act.scales has no place"),
         ("fp8-tensor", {f"{UP}.weight_scale_inv": None}, f"{UP}.weight is stored as F8_E4M3"),
         ("fp8-tensor", {f"{UP}.weight_scale_inv": torch.ones(3, 3)}, "its config does not explain"),
         ("gptq-8", {f"{UP}.bias": torch.ones(128)}, f"{UP}.bias has no place"),

@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import psutil
 import pytest
 import torch
 
@@ -7,7 +8,7 @@ from draftwire.backends import reference
 from draftwire.backends.cpu.backend import CpuBackend
 from draftwire.backends.cpu.layers import Linear
 from draftwire.weights.formats import Format
-from tests.support.quantised import LAYOUTS, random_quantised, rounded
+from tests.support.quantised import LAYOUTS, random_quantised, rounded, stored_bytes
 
 pytestmark = [pytest.mark.usefixtures("kernels")]
 EACH_LAYOUT = pytest.mark.parametrize("layout", LAYOUTS)
@@ -56,6 +57,18 @@ def test_the_largest_codes_and_inputs_overflow_no_sum(layout, plain):
     torch.testing.assert_close(
         Linear.of(weight, plain=plain)(x).double(), expected, rtol=1e-5, atol=1e-4
     )
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS, "fp16"])
+def test_a_packed_matrix_takes_its_stored_size(layout):
+    """Its memory is a mapping of its own, which goes when it does."""
+    weight = (
+        torch.ones(512, 2048).half() if layout == "fp16" else random_quantised(layout, 512, 2048)
+    )
+    linear, stored = Linear.of(weight), stored_bytes(weight)
+    before = psutil.Process().memory_info().vms
+    del linear
+    assert stored <= before - psutil.Process().memory_info().vms < 1.09 * stored
 
 
 def test_matrices_of_different_formats_are_joined_by_their_outputs():

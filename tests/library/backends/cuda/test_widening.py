@@ -8,7 +8,7 @@ from draftwire.backends.base import Activation
 from draftwire.backends.cuda.backend import CudaBackend
 from draftwire.backends.cuda.layers import activate
 from draftwire.weights.formats import Format
-from tests.support.quantised import LAYOUTS, random_quantised
+from tests.support.quantised import LAYOUTS, random_quantised, stored_bytes
 
 pytestmark = pytest.mark.parametrize("layout", LAYOUTS)
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -37,6 +37,15 @@ def test_a_product_is_that_of_the_dequantised_weights(backend, layout, dtype):
     for rows in (1, 33):
         x = torch.randn(rows, 301).to(dtype)
         assert_close(linear(backend.upload(x)), reference.linear(x.double(), wide, bias))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16], ids=str)
+def test_a_packed_matrix_takes_its_stored_size(backend, layout, dtype):
+    arrays = backend.linear(
+        weight := random_quantised(layout, 8, 512), None, Format(dtype)
+    ).weight.arrays
+    held = sum(each.nbytes for each in arrays._replace(table=None) if each is not None)
+    assert held == stored_bytes(weight)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16], ids=str)
