@@ -144,9 +144,9 @@ class Panic(BaseException):
 
 
 @pytest.mark.parametrize("error", [ValueError, Panic])
-@pytest.mark.parametrize("where", ["processor.for_row", "text.push"])
+@pytest.mark.parametrize("where", ["processor.for_row", "reader.read"])
 def test_an_exception_in_one_request_fails_that_request_alone(zoo, where, error):
-    def fail(*_):
+    def fail(*_, **__):
         raise error("swordfish")
 
     pair, method = Lockstep(zoo.target), model_drafter(zoo.draft)

@@ -57,11 +57,14 @@ def test_an_answer_resumes_from_any_of_its_tokens(zoo, kind):
     tokens, texts = whole.tokens, [each.text for each in whole.pieces]
     rests = second.run(*(replace(request, resume=[tokens[:cut]]) for cut in range(len(tokens))))
     for cut, rest in enumerate(rests):
-        assert rest.output == (
-            tokens[cut:],
-            "".join(texts[cut:]),
-            whole.scores[cut:],
-            "stop" if request.stop else "length",
+        assert (
+            rest.output
+            == (
+                tokens[cut:],
+                ("".join(texts[cut:]), "", [], 0),  # with no reasoning and no calls
+                whole.scores[cut:],
+                "stop" if request.stop else "length",
+            )
         )
         assert rest.usage.completion_tokens == len(tokens)
         assert rest.usage.cached_tokens <= rest.usage.prompt_tokens == len(PROMPT)

@@ -278,7 +278,8 @@ async def test_grpcurl_lists_and_calls_generate(zoo, pair):
         return (await process.communicate())[0].decode()
 
     address, method = pair[0]["--port"], "draftwire.v1.GenerationService"
-    assert await grpcurl(address, "list", method) == f"{method}.Generate\n{method}.GetModelInfo\n"
+    calls = "Detokenize", "Generate", "GetModelInfo", "Tokenize"
+    assert (await grpcurl(address, "list", method)).split() == [f"{method}.{e}" for e in calls]
     request = {"token_ids": PROMPT, "max_tokens": 1, "sampling": {"temperature": 0}}
     response = json.loads(await grpcurl("-d", json.dumps(request), address, f"{method}/Generate"))
     assert tuple(response["token_ids"]) == stock_greedy(zoo.target, PROMPT, 1)
