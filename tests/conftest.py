@@ -65,6 +65,8 @@ def gpu(pytestconfig):
 
     if pytestconfig.getoption("cuda") != "gpu":
         host.install()
+    else:  # or each tiny model would plan for all the memory that the others have left
+        gpu.Gpu.free_memory = lambda _: host.HostGpu.total_memory
     return gpu.Gpu("cuda")
 
 

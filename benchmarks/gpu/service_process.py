@@ -15,6 +15,7 @@ from drafter_svc.tree.builder import Candidates
 from drafter_svc.tree.sequence import Parent
 from draftwire.backends.cuda import gpu as hardware
 from draftwire.models.runner import ModelRunner
+from draftwire.telemetry import providers
 from draftwire_cli.process import Settings, run_service
 from tests.support import host_gpu as host
 
@@ -25,6 +26,7 @@ def serve(settings: Settings, setup: Setup, in_models: Any, reports: Connection)
         host.install()
     if not setup.pair:
         vars(neural)["candidates_from"] = _scripted
+    vars(providers)["version"] = lambda _: "unknown"  # the project need not be installed
     _add_clocks(in_models)
     os._exit(
         run_service(settings, log_level=logging.WARNING, report=reports.send, fail=reports.send)

@@ -65,6 +65,7 @@ def first_trees(zoo, method, kind, **options):
     ],
 )
 def test_a_heads_graphs_give_the_trees_of_a_cpu(zoo, gpu, method, kind):
+    pytest.importorskip("draftwire.backends.cpu._cpu_baseline", reason="no CPU kernels are built")
     expected, found = (first_trees(zoo, method, kind, **each) for each in ({}, ON_GPU))
     assert len(expected) == 3
     assert max(len(path) for each in expected for path in each.token_paths()) == 3
