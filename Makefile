@@ -4,7 +4,7 @@ PYTHON ?= python3
 PROMPT ?= Explain in three sentences why the sky is blue.
 BIN := .venv/bin
 KERNELS := $(wildcard kernels/CMakeLists.txt kernels/*/*.h kernels/*/*.cpp kernels/*/*.cu)
-SOURCES := $(filter-out %.txt,$(KERNELS)) $(shell find tests -name '*.cpp')
+SOURCES := $(filter-out %.txt,$(KERNELS)) $(shell find tests -name '*.cpp' -o -name '*.h')
 RELEASE := $(shell cat tests/release/commit)
 UNIT_TESTS := tests/library tests/drafter tests/verifier tests/telemetry
 # Files run in the order of their names: by count of tests, the slowest would start last.

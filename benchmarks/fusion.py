@@ -30,7 +30,9 @@ def milliseconds(runner: ModelRunner) -> float:
 
 def main(model: str, *, int8: bool = False, rounds: int = 5) -> None:
     """With --int8, the weights are held as a draft's are."""
-    settings = ModelSettings(model, int8=int8, memory_fraction=0.1, prefix_cache=False)
+    settings = ModelSettings(
+        model, bits=8 if int8 else None, memory_fraction=0.1, prefix_cache=False
+    )
     runners = {"fused": ModelRunner(settings)}
     with patch.dict(ANATOMIES, clear=True):
         runners["unfused"] = ModelRunner(settings)

@@ -24,6 +24,10 @@ class Method(StrEnum):
     DFLASH = "dflash"
     DFLASH2 = "dflash2"
     DSPARK = "dspark"
+    SELF = "self"
+
+
+OF_THE_TARGET = Method.MTP, Method.SELF  # these need no other checkpoint
 
 
 @dataclass(frozen=True)
@@ -117,7 +121,7 @@ class DrafterSettings:
         if self.is_lookup and self.model.name:
             raise StartupError(f"--method {self.method} takes no --draft-model")
         if not (self.is_lookup or self.model.name):
-            option = "--model" if self.method == Method.MTP else "--draft-model"
+            option = "--model" if self.method in OF_THE_TARGET else "--draft-model"
             raise StartupError(f"--method {self.method} needs {option}")
         if self.is_lookup and not self.with_lookup:
             raise StartupError("--no-lookup needs --draft-model")

@@ -5,7 +5,14 @@ from typing import Annotated
 
 from typer import Option
 
-from drafter_svc.settings import NGRAM, DrafterSettings, LookupSettings, Method, TreeLimits
+from drafter_svc.settings import (
+    NGRAM,
+    OF_THE_TARGET,
+    DrafterSettings,
+    LookupSettings,
+    Method,
+    TreeLimits,
+)
 from draftwire.errors import DraftwireError
 from draftwire.sampling.settings import Sampling
 from draftwire.settings import ModelSettings, gpu_index
@@ -50,7 +57,7 @@ class DraftingOptions:
 
     def settings(self, draft: ModelSettings, target: ModelSettings | None) -> DrafterSettings:
         """The draft's name is empty if none was given."""
-        if not draft.name and target and self.method == Method.MTP:
+        if not draft.name and target and self.method in OF_THE_TARGET:
             draft = replace(draft, name=target.name, revision=target.revision)
         method = self.method or (None if draft.name else Method.SUFFIX)
         usual = NGRAM if method == Method.NGRAM else LookupSettings()
@@ -59,7 +66,7 @@ class DraftingOptions:
         )
         shortest = min(usual.min_match, longest) if self.min_match is None else self.min_match
         return DrafterSettings(
-            replace(draft, int8=self.int8_draft),
+            replace(draft, bits=4 if method == Method.SELF else 8 if self.int8_draft else None),
             method=method,
             target=target,
             feature_layers=tuple(self.feature_layer or ()),

@@ -33,9 +33,11 @@ def serve(settings: Settings, setup: Setup, in_models: Any, reports: Connection)
     )
 
 
-def _scripted(likeliest: Any, parents: list[Parent], processors: Any) -> list[Candidates]:
+def _scripted(
+    likeliest: Any, parents: list[Parent], processors: Any, *, draws: bool
+) -> list[Candidates]:
     """For the counting target. The second candidate is always wrong."""
-    candidates_from(likeliest, parents, processors)
+    candidates_from(likeliest, parents, processors, draws=draws)
     found = []
     for sequence, path in parents:
         token = (

@@ -18,7 +18,11 @@ LATER_SHARES = [LATER_DRAW_CHANCE * (1 - LATER_DRAW_CHANCE) ** n for n in range(
 
 
 def candidates_from(
-    likeliest: Likeliest, parents: list[Parent], processors: Mapping[int, RowProcessors]
+    likeliest: Likeliest,
+    parents: list[Parent],
+    processors: Mapping[int, RowProcessors],
+    *,
+    draws: bool,
 ) -> list[Candidates]:
     """Each parent has a row of `likeliest`, which this changes."""
     count = min(each.target.max_proposal_tokens for each, _ in parents)
@@ -37,6 +41,8 @@ def candidates_from(
     rows = zip(parents, tokens.tolist(), draft_probs.tolist(), counts, hints, strict=True)
     return [
         _draw_or_rank(sequence, own[:count], probs[:count], hint)
+        if draws
+        else Candidates(own[:count], probs[:count], hint=hint)
         for (sequence, _), own, probs, count, hint in rows
     ]
 

@@ -3,6 +3,7 @@
 Imports here are late: torch takes seconds, and lookup does without it.
 """
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -13,9 +14,10 @@ from drafter_svc.settings import DrafterSettings, Method
 from draftwire.errors import StartupError
 
 if TYPE_CHECKING:
-    from draftwire.models.memory import Neighbour
     from draftwire.weights.loader import Progress
     from draftwire.weights.repository import Repository
+
+log = logging.getLogger(__name__)
 
 # The heads that have a checkpoint of their own.
 HEADS = Method.EAGLE3, Method.DFLASH, Method.DFLASH2, Method.DSPARK
@@ -37,7 +39,7 @@ def load_drafter(settings: DrafterSettings, progress: "Progress" = lambda _: Non
 def method_of(settings: DrafterSettings, progress: "Progress" = lambda _: None) -> Method:
     """The method that was asked for, or else the one that the checkpoint was made for."""
     asked = settings.method
-    if asked and settings.is_lookup:
+    if asked and (settings.is_lookup or asked == Method.SELF):
         return asked
     from draftwire.weights.repository import Repository
 
@@ -54,22 +56,17 @@ def method_of(settings: DrafterSettings, progress: "Progress" = lambda _: None) 
 
 
 def _load_neural(settings: DrafterSettings, method: Method, progress: "Progress") -> Drafter:
-    from drafter_svc.methods import dflash, dflash2, dspark, eagle3, model, mtp, pard
+    from drafter_svc.methods import dflash, dflash2, dspark, eagle3, mtp
     from drafter_svc.methods.heads.formats import head_weights
     from drafter_svc.methods.heads.target import Target
-    from draftwire.models.runner import ModelRunner
     from draftwire.weights.repository import Repository
 
     repository = Repository(settings.model.name, settings.model.revision)
     with repository.reading():
-        if method in (Method.MODEL, Method.PARD):
-            plain = model.ModelDrafter if method == Method.MODEL else pard.PardDrafter
-            runner = ModelRunner(
-                settings.model, progress, draft=True, neighbour=lambda _: _neighbour(settings)
-            )
-            return plain(runner, settings.limits)
+        if method in (Method.MODEL, Method.SELF, Method.PARD):
+            return _load_whole(settings, method, progress)
         if method == Method.MTP:
-            return mtp.MtpDrafter(settings, Target(settings.model), progress)
+            return mtp.MtpDrafter(settings, Target.of(settings.model), progress)
         if not settings.target:
             raise ValueError(f"a draft for --method {method} needs --model, its target")
         heads: dict[Method, Callable[..., Drafter]] = {
@@ -78,19 +75,44 @@ def _load_neural(settings: DrafterSettings, method: Method, progress: "Progress"
             Method.DFLASH2: dflash2.Dflash2Drafter,
             Method.DSPARK: dspark.DsparkDrafter,
         }
-        head, target = heads[method], Target(settings.target)
+        head, target = heads[method], Target.of(settings.target)
         return head(settings, repository.config_json(), head_weights(repository, progress), target)
 
 
-def _neighbour(settings: DrafterSettings) -> "Neighbour":
-    """A draft model can do without its target, and so may have no access to that."""
+def _load_whole(settings: DrafterSettings, method: Method, progress: "Progress") -> Drafter:
+    """A whole model can do without its target, and so may have no access to that."""
+    from drafter_svc.methods import model, pard, translated
     from drafter_svc.methods.heads.target import Target
+    from drafter_svc.translation.dictionary import differ_only_by_added_tokens
     from draftwire.models.memory import Neighbour
+    from draftwire.models.runner import ModelRunner
+    from draftwire.weights.checkpoint import Checkpoint
 
+    target = None
     with suppress(StartupError):
-        if settings.target:
-            return Target(settings.target).as_neighbour()
-    return Neighbour()
+        target = settings.target and Checkpoint(settings.target.name, settings.target.revision)
+
+    def neighbour(_: ModelRunner) -> Neighbour:
+        with suppress(StartupError):
+            if target:
+                return Target(target).as_neighbour()
+        return Neighbour()
+
+    runner = ModelRunner(settings.model, progress, draft=True, neighbour=neighbour)
+    own = runner.checkpoint
+    if target and target.tokenizer_fingerprint != own.tokenizer_fingerprint:
+        if differ_only_by_added_tokens(own.tokenizer, target.tokenizer):
+            own = target
+        elif method == Method.MODEL:
+            log.info(
+                "%s has another tokenizer than %s, so it drafts through text", own.name, target.name
+            )
+            return translated.TranslatedDrafter(runner, settings.limits, target)
+    drafter = (pard.PardDrafter if method == Method.PARD else model.ModelDrafter)(
+        runner, settings.limits
+    )
+    drafter.speak_for(own)
+    return drafter
 
 
 def _detect(repository: "Repository", config: dict[str, Any], progress: "Progress") -> Method:

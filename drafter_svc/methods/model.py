@@ -1,5 +1,6 @@
-"""Drafts with a smaller language model that shares the target's tokenizer."""
+"""Drafts with a language model that shares the target's tokens: a smaller one, or its own copy."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
 
@@ -39,9 +40,9 @@ class ModelDrafter(NeuralDrafter):
         self._states[sequence] = _State(PageTable(self.model.pool, sequence.cache_salt))
 
     def reserve(self, sequence: Sequence) -> bool:
-        table = self._states[sequence].table
-        table.reuse(sequence.tokens)
-        slots = len(sequence.tokens) + self._tentative_slots(sequence)
+        table, tokens = self._states[sequence].table, self.tokens_of(sequence)
+        table.reuse(tokens)
+        slots = len(tokens) + self._tentative_slots(sequence)
         return table.reserve(slots, in_chunks=sequence.phase is Phase.PREFILLING)
 
     def prefill(self, sequences: list[Sequence]) -> list[Sequence]:
@@ -50,7 +51,7 @@ class ModelDrafter(NeuralDrafter):
             table = self._states[sequence].table
             if rows := table.next_rows(share):
                 spans.append(table.extend(self._pending(sequence)[:rows], logit_rows=0))
-            if table.length == len(sequence.tokens) - 1:
+            if table.length == len(self.tokens_of(sequence)) - 1:
                 ready.append(sequence)
         if spans:
             self._forward(spans)
@@ -72,8 +73,13 @@ class ModelDrafter(NeuralDrafter):
         return self if fits and table.reserve(len(sequence.tokens) + nodes) else None
 
     def rollback(self, sequence: Sequence, path: tuple[int, ...]) -> None:
-        state, paths = self._states[sequence], sequence.tree.token_paths()
-        accepted = takewhile(state.cached.__contains__, (paths[1 + node] for node in path))
+        paths = sequence.tree.token_paths()
+        self.keep(sequence, (paths[1 + node] for node in path))
+
+    def keep(self, sequence: Sequence, branch: Iterable[Path]) -> None:
+        """Commits the nodes of a branch as far as they have run, and frees all others."""
+        state = self._states[sequence]
+        accepted = takewhile(state.cached.__contains__, branch)
         if moves := state.table.keep([state.cached[node] for node in accepted]):
             self._moves.append(moves)
         self._states[sequence] = _State(state.table)
@@ -81,11 +87,15 @@ class ModelDrafter(NeuralDrafter):
     def close(self, sequence: Sequence) -> None:
         self._states.pop(sequence).table.release()
 
+    def tokens_of(self, sequence: Sequence) -> list[int]:
+        """The committed ones, as the draft reads them."""
+        return sequence.tokens
+
     def _rows_to_prefill(self, sequence: Sequence) -> int:
         """The root is left to run with the first tree."""
-        table = self._states[sequence].table
-        table.reuse(sequence.tokens)
-        return len(sequence.tokens) - table.length - 1
+        table, tokens = self._states[sequence].table, self.tokens_of(sequence)
+        table.reuse(tokens)
+        return len(tokens) - table.length - 1
 
     def _tentative_slots(self, sequence: Sequence) -> int:
         return self.limits.most_expanded(sequence.most_nodes)
@@ -96,7 +106,7 @@ class ModelDrafter(NeuralDrafter):
         return self.model.states(spans)
 
     def _pending(self, sequence: Sequence) -> list[int]:
-        return [*map(self._known, sequence.tokens[self._states[sequence].table.length :])]
+        return [*map(self._known, self.tokens_of(sequence)[self._states[sequence].table.length :])]
 
     def _known(self, token: int) -> int:
         """The target's embedding table may be padded further than ours."""

@@ -51,10 +51,15 @@ class NeuralDrafter(Drafter):
     """A method that gives a row of logits for each node that is expanded."""
 
     levels_are_free = False
+    draws_children = True  # for a request that is neither greedy nor seeded
 
     def __init__(self, backend: Backend, checkpoint: Checkpoint, limits: TreeLimits) -> None:
         """The checkpoint is the one whose tokenizer it uses."""
         self.limits, self._backend, self.hardware = limits, backend, backend.hardware
+        self.speak_for(checkpoint)
+
+    def speak_for(self, checkpoint: Checkpoint) -> None:
+        """Its trees hold the tokens of this checkpoint."""
         self.tokenizer = checkpoint.tokenizer
         self.tokenizer_fingerprint = checkpoint.tokenizer_fingerprint
 
@@ -92,7 +97,7 @@ class NeuralDrafter(Drafter):
             likeliest = self._likeliest_after(logits, processors, parents)
         else:
             likeliest = self._likeliest(states, parents)
-        return candidates_from(likeliest, parents, processors)
+        return candidates_from(likeliest, parents, processors, draws=self.draws_children)
 
     def logits(self, states: Tensor | Blocks, parents: list[Parent]) -> Tensor:
         """One row for each parent."""

@@ -22,10 +22,10 @@ def open_backend(settings: ModelSettings, skip: int = 0) -> Backend:
     if found := _find_gpu(settings.device, skip):
         from draftwire.backends.cuda.backend import CudaBackend
 
-        return CudaBackend(found)
+        return CudaBackend(found, settings.bits)
     from draftwire.backends.cpu.backend import CpuBackend
 
-    return CpuBackend(int8=settings.int8)
+    return CpuBackend(settings.bits)
 
 
 def _find_gpu(device: str, skip: int) -> gpu.Gpu | None:

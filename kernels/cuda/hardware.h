@@ -3,7 +3,7 @@
 
 #ifdef __CUDACC__
 
-#define KERNEL extern "C" __global__ __launch_bounds__(kLanes* kLanes, 1) void
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 

@@ -31,7 +31,7 @@ class GpuWork:
                 return None if self._skips else run(kernel, *arguments, **options)
 
         def start_cuda(launch):
-            self.programs.add((launch.kernel, launch.dtype))
+            self.programs.add((launch.kernel, launch.program, launch.dtype))
             self._counted("launches", start)(launch)
 
         def capture_graph(gpu, work):

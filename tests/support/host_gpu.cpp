@@ -1,4 +1,4 @@
-// Runs kernels/cuda/kernels.cu on the host: a block is LANES warps of LANES real threads.
+// Runs kernels/cuda on the host: a block is THREADS real threads, in warps of LANES.
 // The blocks of a team run at once, and teams run one after another.
 #include <atomic>
 #include <cstring>
@@ -33,7 +33,7 @@ class Barrier {
 
 constexpr int kMostMembers = 8;
 
-Barrier<kLanes * kLanes> blocks[kMostMembers];
+Barrier<THREADS> blocks[kMostMembers];
 Barrier<kLanes> warps[kMostMembers][kLanes];
 int teams, members;
 thread_local int this_thread, this_team, this_member;
@@ -82,7 +82,13 @@ unsigned votes_of(bool vote) {
 
 }  // namespace
 
+#ifdef BITS
+#include "host_tensor_cores.h"
+// The kernels come last, since they use all of the above.
+#include "../../kernels/cuda/products.cu"
+#else
 #include "../../kernels/cuda/kernels.cu"
+#endif
 
 namespace {
 
@@ -94,9 +100,9 @@ void call(void (*kernel)(Parameters...), void** arguments, std::index_sequence<I
 template <class... Parameters>
 void run(void (*kernel)(Parameters...), void** arguments) {
   std::vector<std::thread> threads;
-  for (int thread = 0; thread < members * kThreads; ++thread) {
+  for (int thread = 0; thread < members * THREADS; ++thread) {
     threads.emplace_back([=] {
-      this_thread = thread % kThreads, this_member = thread / kThreads;
+      this_thread = thread % THREADS, this_member = thread / THREADS;
       for (this_team = 0; this_team < teams; ++this_team) {
         call(kernel, arguments, std::index_sequence_for<Parameters...>());
         barrier();  // the next block takes over the shared memory
@@ -112,8 +118,12 @@ void run(void (*kernel)(Parameters...), void** arguments) {
 extern "C" void launch(const char* kernel, int grid_x, int grid_y, void** arguments) {
   teams = grid_x, members = grid_y;
   if (members > kMostMembers) std::terminate();
+#ifdef BITS
+  if (!std::strcmp(kernel, "product_kernel")) return run(product_kernel, arguments);
+#else
   if (!std::strcmp(kernel, "likeliest_kernel")) return run(likeliest_kernel, arguments);
   if (!std::strcmp(kernel, "verify_kernel")) return run(verify_kernel, arguments);
   if (!std::strcmp(kernel, "move_kv_kernel")) return run(move_kv_kernel, arguments);
+#endif
   std::terminate();
 }

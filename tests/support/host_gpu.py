@@ -85,17 +85,31 @@ def install() -> None:
 
 
 def start(launch: driver.Launch) -> None:
-    _library(launch.dtype).launch(launch.kernel.encode(), *launch.grid, launch.pointers)
+    library = _library(launch.program, launch.dtype)
+    library.launch(launch.kernel.encode(), *launch.grid, launch.pointers)
 
 
-def build(source: Path, out: Path, dtype: torch.dtype, *flags: str, lanes: int = 2) -> Path:
-    defines = f"-DFORMAT={driver.FORMATS[dtype]}", f"-DLANES={lanes}"
+def build(
+    source: Path,
+    out: Path,
+    dtype: torch.dtype,
+    *flags: str,
+    lanes: int = 2,
+    program: driver.Program = driver.TEAMS,
+) -> Path:
+    """A team's block shrinks to so many warps of so many `lanes`. Tensor cores need all 32."""
+    if program == driver.TEAMS:
+        program = program._replace(threads=lanes**2)
+    else:
+        lanes, flags = 32, ("-O1", "-fno-strict-aliasing", *flags)
+    defines = (f"-D{each}" for each in (*program.definitions(dtype), f"LANES={lanes}"))
     command = ["c++", "-std=c++17", "-O2", "-pthread", *defines, *flags]
     subprocess.run([*command, source, "-o", out], check=True)
     return out
 
 
 @cache
-def _library(dtype: torch.dtype) -> ctypes.CDLL:
+def _library(program: driver.Program, dtype: torch.dtype) -> ctypes.CDLL:
     with TemporaryDirectory() as folder:
-        return ctypes.CDLL(str(build(SOURCE, Path(folder) / "host.so", dtype, "-shared", "-fPIC")))
+        out = build(SOURCE, Path(folder) / "host.so", dtype, "-shared", "-fPIC", program=program)
+        return ctypes.CDLL(str(out))

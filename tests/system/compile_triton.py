@@ -101,8 +101,9 @@ def compile_layout(layout, dtype):
         weight = random_quantised(layout, 8, 4096, 4096)
     linear = backend.linear(next(unstack(weight)), None, Format(dtype))
     chosen = torch.empty(64, 2, dtype=torch.int64, device="meta")
-    linear(x), linear(x[:1]), linear(x[:16]), linear.rows(chosen[0])
-    backend.experts(weight, weight, Format(dtype))(x, chosen, lambda inner: inner)
+    linear(x.repeat(4, 1)), linear.rows(chosen[0])
+    if dtype == torch.float32:
+        backend.experts(weight, weight, Format(dtype))(x, chosen, lambda inner: inner)
 
 
 def resources(kernel):

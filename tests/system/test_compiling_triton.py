@@ -52,7 +52,7 @@ def test_recurrence_sinks_latents_and_heads_of_512_compile(capability, tmp_path)
 
 
 @pytest.mark.parametrize("capability", [80, 90], ids="sm_{}".format)
-def test_each_quantised_layout_compiles_for_few_rows_for_many_and_for_experts(capability, tmp_path):
+def test_each_quantised_layout_compiles_for_many_rows_and_for_an_embedding(capability, tmp_path):
     for layout, found in compiled_kernels(tmp_path, capability, "layouts").items():
-        tiles = 1 if layout == "fp32" else 2
-        assert found == {"_multiply_rows": tiles, "_read_rows": 1, "_group": 1, "_multiply": 2}
+        in_fp32 = {"_group": 1, "_multiply": 2} if layout == "fp32" else {}
+        assert found == {"_widen": 2, **in_fp32}

@@ -49,7 +49,10 @@ def mismatch(hello: Hello, target: "ModelRunner") -> str | None:
     if hello.protocol_version != PROTOCOL_VERSION:
         return f"the drafter speaks protocol {hello.protocol_version}, not {PROTOCOL_VERSION}"
     if hello.tokenizer_fingerprint not in ("", target.checkpoint.tokenizer_fingerprint):
-        return f"the draft model's tokenizer differs from that of the target, {model}"
+        return (
+            f"the draft model's tokenizer differs from that of the target, {model}: to translate,"
+            " the drafter needs --method model, and that target as its --model"
+        )
     if not hello.max_nodes:
         return "the drafter's hello allows no nodes"
     if not (needs := hello.features):

@@ -17,11 +17,15 @@ from draftwire.weights.loader import Cut, Weights
 class Target:
     """Only the files with the tensors that are borrowed are fetched."""
 
-    def __init__(self, settings: ModelSettings) -> None:
-        self.checkpoint = Checkpoint(settings.name, settings.revision)
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
         with self.checkpoint.reading():
             self.model = model = CausalModel(self.checkpoint.config)
         self.layers, self.width, self.vocab_size = len(model.layers), model.width, model.vocab_size
+
+    @classmethod
+    def of(cls, settings: ModelSettings) -> "Target":
+        return cls(Checkpoint(settings.name, settings.revision))
 
     def as_neighbour(self) -> Neighbour:
         """A quantised weight is taken to need a byte, which is about the most that it can."""

@@ -29,7 +29,7 @@ from draftwire.cache.kv import Attention
 from draftwire.cache.plan import CachePlan, Sizes
 from draftwire.serving.hardware import own_cores
 from draftwire.settings import Dtype
-from draftwire.weights.formats import Format, Int8Format, held_dtype
+from draftwire.weights.formats import ROUNDED, Format, held_dtype
 from draftwire.weights.quantised import Matrix
 
 
@@ -76,8 +76,8 @@ class CpuBackend(Backend):
     device = torch.device("cpu")
     mixes_types = True
 
-    def __init__(self, *, int8: bool = False) -> None:
-        self._format, self.hardware = Int8Format if int8 else Format, own_cores()
+    def __init__(self, bits: int | None = None) -> None:
+        self._format, self.hardware = ROUNDED[bits], own_cores()
         # The kernels have their own threads, which torch's would fight by spinning while idle.
         torch.set_num_threads(1)
 

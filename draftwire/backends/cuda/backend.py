@@ -31,7 +31,7 @@ from draftwire.backends.cuda.gpu import Gpu
 from draftwire.backends.cuda.layers import activate, add_and_norm, rotate_and_store
 from draftwire.backends.cuda.ops import MOST_TEAMS, team_words
 from draftwire.backends.cuda.packing import ROWS_PER_SEQUENCE
-from draftwire.backends.cuda.quantised import Packed, QuantisedLinear
+from draftwire.backends.cuda.quantised import SLAB, Packed, QuantisedLinear
 from draftwire.backends.cuda.sampling import CudaSampler
 from draftwire.backends.cuda.self_check import check_kernels
 from draftwire.cache.kv import Attention
@@ -39,7 +39,7 @@ from draftwire.cache.plan import CachePlan, Sizes
 from draftwire.sampling.logits import MOST_PROCESSED
 from draftwire.sampling.tree import MAX_NODES
 from draftwire.settings import Dtype
-from draftwire.weights.formats import Format, held_dtype
+from draftwire.weights.formats import Format, Int4Format, held_dtype
 from draftwire.weights.quantised import Matrix, Quantised
 
 
@@ -113,14 +113,16 @@ class CudaBackend(Backend):
 
     prefill_chunk = 1024
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: Gpu, bits: int | None = None) -> None:
+        self._format = Int4Format if bits == 4 else Format
         self.gpu, self.description, self.sampler = gpu, gpu.name, CudaSampler(gpu)
         self.device, self.hardware = gpu.device, (gpu.uuid,)
         self.gpu_memory, self._has_experts = gpu.total_memory, False
         self._samples: dict[str, Quantised] = {}  # a corner of a matrix in each layout
+        self._slab_elements = 0
 
     def format(self, asked: Dtype, stored: torch.dtype | None) -> Format:
-        return Format(held_dtype(asked, stored))
+        return self._format(held_dtype(asked, stored))
 
     def compute_dtype(self, weights: Format) -> torch.dtype:
         return weights.dtype
@@ -129,7 +131,8 @@ class CudaBackend(Backend):
         bias = None if bias is None else self._place(bias.to(held.dtype))
         if isinstance(values := self._hold(weight, held), Tensor):
             return Linear(values, bias)
-        return QuantisedLinear(values, bias, held.dtype)
+        self._slab_elements = max(self._slab_elements, min(SLAB, values.shape[0]) * values.shape[1])
+        return QuantisedLinear(values, None if bias is None else bias.float(), held.dtype)
 
     def join(self, parts: Sequence[LinearKernel]) -> Joined:
         return Joined(parts)
@@ -182,7 +185,8 @@ class CudaBackend(Backend):
 
     def working_bytes(self, capacity: Capacity, dtype: torch.dtype) -> int:
         """Graphs share their memory, and a draft's also hold its logits."""
-        activations = most_rows(capacity) * capacity.row_elements * dtype.itemsize
+        slabs = 2 * self._slab_elements  # the next is made before the last is freed
+        activations = (most_rows(capacity) * capacity.row_elements + slabs) * dtype.itemsize
         plain, processed = self._sampling_bytes(capacity, dtype)
         return max(activations, plain * capacity.is_draft) + plain + processed
 
@@ -210,10 +214,14 @@ class CudaBackend(Backend):
         return logits + scratch, MOST_PROCESSED * vocab * (dtype.itemsize + 4)
 
     def _hold(self, weight: Matrix, held: Format) -> Tensor | Packed:
+        if isinstance(held, Int4Format) and isinstance(weight, Tensor):
+            weight = weight.to(self.device)  # where rounding takes no time
         if isinstance(encoded := held.encode(weight), Tensor):
             return self._place(encoded)
         if (key := f"{encoded.layout}") not in self._samples:
-            self._samples[key] = encoded.by_outputs(lambda each: each.flatten(0, -2)[:40].clone())
+            self._samples[key] = encoded.by_outputs(
+                lambda each: each.flatten(0, -2)[:40].to("cpu", copy=True)
+            )
         return Packed.of(encoded, self.device)
 
     def _place(self, tensor: Tensor) -> Tensor:

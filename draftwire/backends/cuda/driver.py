@@ -6,15 +6,34 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from cuda.bindings import driver, nvrtc  # type: ignore[import-untyped]  # it has no types
 from torch import Tensor
 
-SOURCE = Path(__file__).with_name("sources") / "cuda" / "kernels.cu"
+SOURCES = Path(__file__).with_name("sources") / "cuda"
 FORMATS = {torch.float32: "Float32", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
-THREADS = 1024  # kThreads in kernels/cuda/team.h
+
+
+class Program(NamedTuple):
+    """A file of kernels. It is compiled with these macros, THREADS, RESIDENT and FORMAT."""
+
+    source: Path
+    threads: int  # of a block
+    resident: int = 1  # blocks that a multiprocessor should hold at once, which limits registers
+    macros: tuple[str, ...] = ()
+
+    def definitions(self, dtype: torch.dtype) -> tuple[str, ...]:
+        return (
+            f"THREADS={self.threads}",
+            f"RESIDENT={self.resident}",
+            f"FORMAT={FORMATS[dtype]}",
+            *self.macros,
+        )
+
+
+TEAMS = Program(SOURCES / "kernels.cu", 1024)  # kThreads in kernels/cuda/team.h
 
 
 @dataclass(frozen=True)
@@ -28,16 +47,24 @@ class Launch:
     """A kernel, and its arguments in order as the `void**` that CUDA takes."""
 
     def __init__(
-        self, kernel: str, grid: tuple[int, int], like: Tensor, **arguments: Tensor | int
+        self,
+        kernel: str,
+        grid: tuple[int, int],
+        like: Tensor,
+        program: Program = TEAMS,
+        /,
+        **arguments: Tensor | int | None,
     ) -> None:
         """`grid` is the number of teams, and of blocks in each.
 
         `like` gives the device, and the format for which the kernel is compiled.
         """
         self.kernel, self.grid, self.arguments = kernel, grid, arguments
-        self.device, self.dtype = like.device, like.dtype
+        self.device, self.dtype, self.program = like.device, like.dtype, program
         self.values = [
-            ctypes.c_void_p(each.data_ptr()) if isinstance(each, Tensor) else ctypes.c_int(each)
+            ctypes.c_int(each)
+            if isinstance(each, int)
+            else ctypes.c_void_p(None if each is None else each.data_ptr())
             for each in arguments.values()
         ]
         self.pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, self.values))
@@ -48,8 +75,11 @@ def start(launch: Launch) -> None:
     index = launch.device.index
     stream = torch.cuda.current_stream(index).cuda_stream
     with _context(index):
-        function = _function(index, launch.dtype, launch.kernel)
-        shape, arguments = (*launch.grid, 1, THREADS, 1, 1), ctypes.addressof(launch.pointers)
+        function = _function(index, launch.program, launch.dtype, launch.kernel)
+        shape, arguments = (
+            (*launch.grid, 1, launch.program.threads, 1, 1),
+            ctypes.addressof(launch.pointers),
+        )
         common = function, *shape, 0, driver.CUstream(stream), arguments
         if launch.grid[1] > 1:
             _call(driver.cuLaunchCooperativeKernel, *common)
@@ -65,8 +95,9 @@ def processors(device: torch.device) -> int:
 
 
 @cache
-def compile_kernels(dtype: torch.dtype, capability: tuple[int, int]) -> Compiled:
-    program = _call(nvrtc.nvrtcCreateProgram, SOURCE.read_bytes(), SOURCE.name.encode(), 0, [], [])
+def compile_kernels(kernels: Program, dtype: torch.dtype, capability: tuple[int, int]) -> Compiled:
+    source = kernels.source
+    program = _call(nvrtc.nvrtcCreateProgram, source.read_bytes(), source.name.encode(), 0, [], [])
 
     def read(what: str) -> bytes:
         out = bytearray(_call(getattr(nvrtc, f"nvrtcGet{what}Size"), program))
@@ -77,8 +108,8 @@ def compile_kernels(dtype: torch.dtype, capability: tuple[int, int]) -> Compiled
         "--std=c++17",
         "--gpu-architecture=sm_{}{}".format(*capability),
         "--ptxas-options=--verbose",
-        f"--include-path={SOURCE.parent}",
-        f"--define-macro=FORMAT={FORMATS[dtype]}",
+        f"--include-path={SOURCES}",
+        *(f"--define-macro={each}" for each in kernels.definitions(dtype)),
     ]
     try:
         [failed] = nvrtc.nvrtcCompileProgram(program, len(options), [*map(str.encode, options)])
@@ -91,14 +122,14 @@ def compile_kernels(dtype: torch.dtype, capability: tuple[int, int]) -> Compiled
 
 
 @cache
-def _module(index: int, dtype: torch.dtype) -> Any:
-    cubin = compile_kernels(dtype, torch.cuda.get_device_capability(index)).cubin
+def _module(index: int, program: Program, dtype: torch.dtype) -> Any:
+    cubin = compile_kernels(program, dtype, torch.cuda.get_device_capability(index)).cubin
     return _call(driver.cuModuleLoadData, cubin)
 
 
 @cache
-def _function(index: int, dtype: torch.dtype, kernel: str) -> Any:
-    return _call(driver.cuModuleGetFunction, _module(index, dtype), kernel.encode())
+def _function(index: int, program: Program, dtype: torch.dtype, kernel: str) -> Any:
+    return _call(driver.cuModuleGetFunction, _module(index, program, dtype), kernel.encode())
 
 
 @cache

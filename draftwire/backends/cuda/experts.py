@@ -6,14 +6,13 @@ walk its list of pairs, and end at once if that is empty: only the chosen weight
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from draftwire.backends.base import Kernel
 from draftwire.backends.cuda.jit import jit, jit_for_any, tl, triton
-from draftwire.backends.cuda.quantised import BLOCK_INPUTS, Packed, widened
+from draftwire.backends.cuda.quantised import BLOCK_INPUTS, Groups, Packed, widened
 
 
 @dataclass(frozen=True)
@@ -29,11 +28,6 @@ class Experts:
         inner = product(x.to(dtype), self.up, groups, self.up_bias, pairs_per_input=chosen.shape[1])
         active = activate(inner).to(dtype)
         return product(active, self.down, groups, self.down_bias, pairs_per_input=1)
-
-
-class Groups(NamedTuple):
-    pairs: Tensor  # sorted by expert
-    bounds: Tensor  # [experts, 2]: where each one's pairs start and end
 
 
 def group(chosen: Tensor, experts: int) -> Groups:
@@ -52,12 +46,14 @@ def product(
 ) -> Tensor:
     """Multiplies each pair's row of `x` by its expert's weights. Gives [pairs, outputs]."""
     (experts, outputs, inputs), is_wide = weights.shape, x.itemsize == 4
+    if isinstance(weights, Packed) and not is_wide:
+        return weights.multiply(x, bias, groups, pairs_per_input)
     out = x.new_empty(len(groups.pairs), outputs)
     block_outputs, block_inputs = 64, 32 if is_wide else 64
     layout: Mapping[str, object] = {"CODING": None, "WIDTHS": None}
     if isinstance(weights, Packed):
         x, layout = weights.in_order(x), weights.layout
-        block_outputs, block_inputs = 32 if is_wide else 64, BLOCK_INPUTS
+        block_outputs, block_inputs = 32, BLOCK_INPUTS
     _multiply[triton.cdiv(outputs, block_outputs), experts](
         x.contiguous(),
         weights.arrays if isinstance(weights, Packed) else weights,

@@ -1,7 +1,8 @@
-"""Quantised matrices on a GPU. A kernel widens a tile of weights, and then multiplies by it.
+"""Quantised matrices on a GPU. Their weights are widened to the inputs' type, and then multiplied.
 
 Each output's codes lie in a row of bytes. With 5 or 6 bits, a second array has the bits above the
-nibbles. Activations are not rounded.
+nibbles. With few rows, kernels/cuda/products.cu widens them in registers. With many, arithmetic
+binds, so a slab of them is widened in memory for cuBLAS.
 """
 
 from collections.abc import Mapping
@@ -12,10 +13,23 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from draftwire.backends.cuda import driver
 from draftwire.backends.cuda.jit import jit, jit_for_any, tl, triton
-from draftwire.weights.quantised import Factor, Quantised
+from draftwire.weights.quantised import GROUP, Factor, Quantised
 
 BLOCK_INPUTS = 64
+FEW_ROWS = 128
+SLAB = 4096  # outputs
+NUMBERS = driver.FORMATS | {torch.int8: "Int8", torch.float8_e8m0fnu: "Exponent"}
+# For so many rows at once: a block's tiles of outputs, its warps, and the blocks at once.
+BLOCKS = {8: (2, 4, 4), 16: (2, 4, 3), 32: (2, 4, 2)}
+
+
+class Groups(NamedTuple):
+    """The rows of each expert."""
+
+    pairs: Tensor  # sorted by expert
+    bounds: Tensor  # [experts, 2]: where each one's pairs start and end
 
 
 class Arrays(NamedTuple):
@@ -35,6 +49,7 @@ class Packed:
     shape: tuple[int, ...]  # [outputs, inputs], after any axis of experts
     arrays: Arrays
     layout: Mapping[str, object]  # the constants of `widened`
+    macros: tuple[str, ...]  # those of kernels/cuda/codes.h
     order: Tensor | None
 
     @classmethod
@@ -58,18 +73,53 @@ class Packed:
         arrays = Arrays(place(low), high, table, *(each and place(each.values) for each in factors))  # type: ignore[arg-type]
         widths = tuple(each.width if each else 0 for each in factors)
         layout = {"CODING": (coding.bits, coding.zero, coding.is_float), "WIDTHS": widths}
-        return cls(
-            (*weight.shape,), arrays, layout, None if weight.order is None else place(weight.order)
-        )
+        order = None if weight.order is None else place(weight.order)
+        return cls((*weight.shape,), arrays, layout, _macros(weight, factors), order)
 
     def in_order(self, x: Tensor) -> Tensor:
         return x.contiguous() if self.order is None else x.index_select(1, self.order)
+
+    def multiply(
+        self, x: Tensor, bias: Tensor | None, groups: Groups | None = None, pairs_per_input: int = 1
+    ) -> Tensor:
+        """For few rows in 16 bits, or few for each expert. `bias` is in fp32."""
+        (*experts, outputs, inputs), rows = self.shape, len(x) * pairs_per_input
+        likely = min(len(x), 2 * rows // experts[0]) if groups else rows
+        block_rows = next((each for each in BLOCKS if likely <= each), max(BLOCKS))
+        tiles, warps, resident = BLOCKS[block_rows]
+        macros = (*self.macros, f"ROW_TILES={block_rows // 8}", f"OUTPUT_TILES={tiles}")
+        program = driver.Program(driver.SOURCES / "products.cu", 32 * warps, resident, macros)
+        shares, x = experts[0] if groups else -(-rows // block_rows), self.in_order(x)
+        arguments: dict[str, Tensor | int | None] = {
+            "x": pad(x, (0, -inputs % GROUP)) if inputs % GROUP or x.data_ptr() % 16 else x,
+            "rows": rows,
+            "inputs": inputs,
+            "outputs": outputs,
+            **self.arrays._asdict(),
+            "bias": bias,
+            "shares": shares,
+            **(groups._asdict() if groups else dict.fromkeys(Groups._fields)),
+            "pairs_per_input": pairs_per_input,
+            "out": (out := x.new_empty(rows, outputs)),
+        }
+        grid = shares * triton.cdiv(outputs, 16 * tiles), 1
+        driver.start(driver.Launch("product_kernel", grid, x, program, **arguments))
+        return out
+
+    def widen(self, outputs: Tensor | range, dtype: torch.dtype) -> Tensor:
+        """The weights of these outputs, with their inputs in the stored order."""
+        indices, first = (outputs, 0) if isinstance(outputs, Tensor) else (None, outputs.start)
+        out = self.arrays.low.new_empty(len(outputs), inputs := self.shape[1], dtype=dtype)
+        _widen[triton.cdiv(len(out), 32), triton.cdiv(inputs, BLOCK_INPUTS)](
+            indices, first, len(out), self.arrays, out, inputs, **self.layout, BLOCK=BLOCK_INPUTS
+        )
+        return out
 
 
 @dataclass(frozen=True)
 class QuantisedLinear:
     weight: Packed
-    bias: Tensor | None
+    bias: Tensor | None  # in fp32
     dtype: torch.dtype
 
     @property
@@ -77,27 +127,39 @@ class QuantisedLinear:
         return self.weight.shape
 
     def __call__(self, x: Tensor) -> Tensor:
-        weight, x = self.weight, self.weight.in_order(x.to(self.dtype))
-        out = x.new_empty(len(x), weight.shape[0])
-        # With few rows memory binds, and narrow tiles give every multiprocessor some to read.
-        rows, outputs = (16, 32) if len(x) <= 32 or x.itemsize == 4 else (64, 64)
-        grid = triton.cdiv(len(x), rows), triton.cdiv(weight.shape[0], outputs)
-        blocks = {"BLOCK_ROWS": rows, "BLOCK_OUTPUTS": outputs, "BLOCK_INPUTS": BLOCK_INPUTS}
-        _multiply_rows[grid](
-            x, len(x), weight.arrays, self.bias, out, *self.shape, **weight.layout, **blocks
-        )
+        weight, x = self.weight, x.to(self.dtype)
+        if 0 < len(x) <= FEW_ROWS and x.itemsize == 2:
+            return weight.multiply(x, self.bias)
+        x, out = weight.in_order(x), x.new_empty(len(x), outputs := self.shape[0])
+        for first in range(0, outputs, SLAB):
+            slab, own = (
+                weight.widen(range(outputs)[first : first + SLAB], x.dtype),
+                out[:, first : first + SLAB],
+            )
+            if self.bias is None:
+                torch.mm(x, slab.T, out=own)
+            else:
+                torch.addmm(self.bias[first : first + SLAB].to(x.dtype), x, slab.T, out=own)
         return out
 
     def rows(self, indices: Tensor) -> Tensor:
-        weight, inputs = self.weight, self.shape[1]
-        out = torch.empty(len(indices), inputs, dtype=torch.float32, device=indices.device)
-        grid = len(indices), triton.cdiv(inputs, BLOCK_INPUTS)
-        _read_rows[grid](
-            indices.contiguous(), weight.arrays, out, inputs, **weight.layout, BLOCK=BLOCK_INPUTS
-        )
-        return (
-            out if weight.order is None else torch.empty_like(out).index_copy_(1, weight.order, out)
-        )
+        out, order = self.weight.widen(indices.contiguous(), torch.float32), self.weight.order
+        return out if order is None else torch.empty_like(out).index_copy_(1, order, out)
+
+
+def _macros(weight: Quantised, factors: list[Factor | None]) -> tuple[str, ...]:
+    def kind(factor: Factor) -> str:
+        width = factor.width if factor.width < weight.shape[-1] else 0
+        return f"Factor<{NUMBERS[factor.values.dtype]},{width}>"
+
+    coding, names = weight.coding, ("SCALE", "RESCALE", "OFFSET", "REOFFSET")
+    return (
+        f"BITS={coding.bits}",
+        f"ZERO={coding.zero}",
+        f"IS_FLOAT={coding.is_float:d}",
+        f"HAS_TABLE={bool(coding.table):d}",
+        *(f"{name}={kind(e) if e else 'Absent'}" for name, e in zip(names, factors, strict=True)),
+    )
 
 
 def _pack(codes: Tensor, bits: int) -> Tensor:
@@ -192,40 +254,11 @@ def _factor(
     return values.to(tl.float32)
 
 
-@jit_for_any("count")
-def _multiply_rows(
-    x: tl.tensor,
-    count: tl.tensor,
-    arrays: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    CODING: tl.constexpr,
-    WIDTHS: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_OUTPUTS: tl.constexpr,
-    BLOCK_INPUTS: tl.constexpr,
-) -> None:
-    """Programs with the same outputs start together, and so share their weights in the L2 cache."""
-    rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    outputs = tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
-    own = tl.minimum(outputs, OUTPUTS - 1).to(tl.int64)
-    total = tl.zeros([BLOCK_ROWS, BLOCK_OUTPUTS], tl.float32)
-    for first in range(0, INPUTS, BLOCK_INPUTS):
-        inputs = first + tl.arange(0, BLOCK_INPUTS)[None, :]
-        left = tl.load(x + rows * INPUTS + inputs, (rows < count) & (inputs < INPUTS), 0.0)
-        right = widened(arrays, own[:, None], first, INPUTS, CODING, WIDTHS, BLOCK_INPUTS)
-        total = tl.dot(left, tl.trans(right.to(left.dtype)), total, input_precision="ieee")
-    if bias is not None:
-        total += tl.load(bias + own)[None, :]
-    live = (rows < count) & (outputs[None, :] < OUTPUTS)
-    tl.store(out + rows * OUTPUTS + outputs[None, :], total, live)
-
-
-@jit
-def _read_rows(
+@jit_for_any("first_output", "count")
+def _widen(
     indices: tl.tensor,
+    first_output: tl.tensor,
+    count: tl.tensor,
     arrays: tl.tensor,
     out: tl.tensor,
     INPUTS: tl.constexpr,
@@ -233,8 +266,12 @@ def _read_rows(
     WIDTHS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
-    output = tl.load(indices + row).to(tl.int64) + tl.zeros([1, 1], tl.int64)
+    rows, first = tl.program_id(0).to(tl.int64) * 32 + tl.arange(0, 32), tl.program_id(1) * BLOCK
+    outputs = first_output + tl.minimum(rows, count - 1)
+    if indices is not None:
+        outputs = tl.load(indices + outputs).to(tl.int64)
     inputs = first + tl.arange(0, BLOCK)[None, :]
-    weights = widened(arrays, output, first, INPUTS, CODING, WIDTHS, BLOCK)
-    tl.store(out + row * INPUTS + inputs, weights, inputs < INPUTS)
+    weights = widened(arrays, outputs[:, None], first, INPUTS, CODING, WIDTHS, BLOCK)
+    tl.store(
+        out + rows[:, None] * INPUTS + inputs, weights, (rows[:, None] < count) & (inputs < INPUTS)
+    )

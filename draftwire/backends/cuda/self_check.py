@@ -18,7 +18,7 @@ from draftwire.backends.cuda.experts import Experts, group, product
 from draftwire.backends.cuda.gpu import Gpu
 from draftwire.backends.cuda.layers import activate, add_and_norm, rotate_and_store
 from draftwire.backends.cuda.packing import PaddedBatch
-from draftwire.backends.cuda.quantised import Packed, QuantisedLinear
+from draftwire.backends.cuda.quantised import BLOCKS, FEW_ROWS, Packed, QuantisedLinear
 from draftwire.backends.cuda.recurrence import RecurrentCache, recur
 from draftwire.backends.cuda.sampling import CudaSampler, upload
 from draftwire.cache.kv import Attention, KvShape, Recurrence, Visibility
@@ -199,12 +199,12 @@ class SelfCheck:
         self.require_close("the experts' kernel", got, reference.experts(x, chosen, up, down, silu))
 
     def quantised(self, weight: Quantised, *, has_experts: bool) -> None:
-        """With few rows and with many, which take different tiles."""
+        """With each number of rows that takes a kernel of its own."""
         what, device = f"the kernel for {weight.coding.bits}-bit weights", self._gpu.device
         linear = QuantisedLinear(Packed.of(weight, device), None, self._dtype)
-        x, wide = self._draw(33, weight.shape[1]), weight.dequantise()
+        x, wide = self._draw(FEW_ROWS + 1, weight.shape[1]), weight.dequantise()
         expected = reference.linear(x, wide, None)
-        for rows in (2, len(x)):
+        for rows in (*BLOCKS, len(x)):
             self.require_close(what, linear(self._place(x[:rows])), expected[:rows])
         self.require_close(what, linear.rows(torch.tensor([0], device=device)), wide[:1])
         if has_experts:

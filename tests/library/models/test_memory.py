@@ -117,7 +117,7 @@ def target(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     llama_config(LLAMA_8B, context=131_072).save_pretrained(folder)
     save_tokenizer(folder, 10)
-    return Target(ModelSettings(str(folder)))
+    return Target.of(ModelSettings(str(folder)))
 
 
 @pytest.fixture

@@ -149,7 +149,7 @@ def test_an_8_bit_draft_is_budgeted_as_it_is_held(zoo, monkeypatch):
     name, options = zoo.model(intermediate_size=2000), {"max_context": 16, "memory_fraction": 1}
     stored = (Path(name) / "model.safetensors").stat().st_size
     monkeypatch.setattr(CpuBackend, "free_memory", lambda _: int(0.6 * stored))
-    assert ModelRunner(ModelSettings(name, int8=True, **options), draft=True).max_context == 16
+    assert ModelRunner(ModelSettings(name, bits=8, **options), draft=True).max_context == 16
     with pytest.raises(StartupError, match="GB are free"):
         ModelRunner(ModelSettings(name, **options), draft=True)
 

@@ -20,7 +20,7 @@ POINTERS = {
 @pytest.mark.parametrize("capability", CAPABILITIES, ids="sm_{}".format)
 @pytest.mark.parametrize("dtype", driver.FORMATS, ids=str)
 def test_nvrtc_compiles_the_kernels_with_no_spills(dtype, capability):
-    compiled = driver.compile_kernels(dtype, divmod(capability, 10))
+    compiled = driver.compile_kernels(driver.TEAMS, dtype, divmod(capability, 10))
     assert compiled.cubin.startswith(b"\x7fELF")
     usage = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill", compiled.log)
     assert usage == [("0", "0")] * len(OPS), compiled.log
@@ -30,24 +30,26 @@ def test_nvrtc_compiles_the_kernels_with_no_spills(dtype, capability):
 @pytest.mark.parametrize("op", OPS)
 def test_a_launch_has_the_kernels_parameters(gpu, monkeypatch, op):
     launch = launch_of(op, gpu, monkeypatch, torch.bfloat16)
-    [declared] = re.findall(rf"KERNEL {launch.kernel}\((.*?)\)", driver.SOURCE.read_text(), re.S)
+    [declared] = re.findall(
+        rf"KERNEL {launch.kernel}\((.*?)\)", driver.TEAMS.source.read_text(), re.S
+    )
     parameters = re.findall(r"(\w+)(\*?) (\w+)(?:,|$)", declared)
     assert [name for *_, name in parameters] == list(launch.arguments)
     for kind, star, name in parameters:
         value = launch.arguments[name]
         assert kind in (POINTERS.get(value.dtype, {"FORMAT"}) if star else {type(value).__name__})
 
-    ptx = driver.compile_kernels(torch.bfloat16, (8, 0)).ptx
+    ptx = driver.compile_kernels(driver.TEAMS, torch.bfloat16, (8, 0)).ptx
     [(entry, threads)] = re.findall(
         rf"\.entry {launch.kernel}\((.*?)\)\s*\.maxntid (\d+)", ptx, re.S
     )
     bits = [int(each) for each in re.findall(r"\.param \.[ub](\d+)", entry)]
     assert bits == [8 * ctypes.sizeof(value) for value in launch.values]
-    assert int(threads) == driver.THREADS
+    assert int(threads) == driver.TEAMS.threads
 
 
 def test_the_scratch_memory_is_what_the_kernels_expect():
-    source = (driver.SOURCE.parents[1] / "portable/distribution.h").read_text()
+    source = (driver.TEAMS.source.parents[1] / "portable/distribution.h").read_text()
     assert f"kScratchWords = {ops.SCRATCH_WORDS};" in source
     assert f"kRoom = {ops.ROOM};" in source
-    assert f"kArrivalWords = {ops.ARRIVAL_WORDS};" in driver.SOURCE.read_text()
+    assert f"kArrivalWords = {ops.ARRIVAL_WORDS};" in driver.TEAMS.source.read_text()

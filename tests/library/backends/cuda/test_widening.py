@@ -5,8 +5,10 @@ import torch
 
 from draftwire.backends import reference
 from draftwire.backends.base import Activation
+from draftwire.backends.cuda import quantised
 from draftwire.backends.cuda.backend import CudaBackend
 from draftwire.backends.cuda.layers import activate
+from draftwire.backends.cuda.quantised import FEW_ROWS
 from draftwire.weights.formats import Format
 from tests.support.quantised import LAYOUTS, random_quantised, stored_bytes
 
@@ -29,12 +31,13 @@ def assert_close(got, expected):
 
 @pytest.mark.brief
 @DTYPES
-def test_a_product_is_that_of_the_dequantised_weights(backend, layout, dtype):
+def test_a_product_is_that_of_the_dequantised_weights(backend, layout, dtype, monkeypatch):
     weight, bias = random_quantised(layout, 37, 301), torch.randn(37)
     linear, wide = backend.linear(weight, bias, Format(dtype)), weight.dequantise()
     tokens = torch.tensor([36, 0])
     assert torch.equal(linear.rows(backend.upload(tokens)).cpu(), wide[tokens])
-    for rows in (1, 33):
+    monkeypatch.setattr(quantised, "SLAB", 32)
+    for rows in (1, 33, FEW_ROWS + 1):
         x = torch.randn(rows, 301).to(dtype)
         assert_close(linear(backend.upload(x)), reference.linear(x.double(), wide, bias))
 

@@ -1,0 +1,1 @@
+"""Lets a draft model guess for a target that has another tokenizer, by way of text."""
