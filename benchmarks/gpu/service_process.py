@@ -7,14 +7,16 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
+import numpy as np
+
 from benchmarks.acceptance_script import is_missed
 from benchmarks.gpu.setup import Setup
 from drafter_svc.methods import neural
 from drafter_svc.methods.candidates import candidates_from
-from drafter_svc.tree.builder import Candidates
 from drafter_svc.tree.sequence import Parent
 from draftwire.backends.cuda import gpu as hardware
 from draftwire.models.runner import ModelRunner
+from draftwire.sampling.verification import Likeliest
 from draftwire.telemetry import providers
 from draftwire_cli.process import Settings, run_service
 from tests.support import host_gpu as host
@@ -33,20 +35,15 @@ def serve(settings: Settings, setup: Setup, in_models: Any, reports: Connection)
     )
 
 
-def _scripted(
-    likeliest: Any, parents: list[Parent], processors: Any, *, draws: bool
-) -> list[Candidates]:
+def _scripted(likeliest: Likeliest, parents: list[Parent], *rest: Any, **options: Any) -> Any:
     """For the counting target. The second candidate is always wrong."""
-    candidates_from(likeliest, parents, processors, draws=draws)
-    found = []
-    for sequence, path in parents:
-        token = (
-            sequence.tokens[-1] + 1 + len(path) + 2 * is_missed(len(sequence.tokens) + len(path))
-        )
-        found.append(
-            Candidates([(token + n) % sequence.target.vocab_size for n in (0, 1)], [0.8, 0.1])
-        )
-    return found
+    right = [
+        each.tokens[-1] + 1 + len(path) + 2 * is_missed(len(each.tokens) + len(path))
+        for each, path in parents
+    ]
+    likeliest.tokens[:, :2] = np.add.outer(right, (0, 1)) % parents[0][0].target.vocab_size
+    likeliest.weights[:], likeliest.weights[:, :2] = 0, (0.8, 0.1)
+    return candidates_from(likeliest, parents, *rest, **options)
 
 
 def _add_clocks(in_models: Any) -> None:

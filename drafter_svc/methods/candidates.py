@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from drafter_svc.lookup.index import Index
 from drafter_svc.settings import PROPOSAL_TOKENS
 from drafter_svc.tree.builder import Candidates, Hint
 from drafter_svc.tree.sequence import Parent, Sequence
@@ -23,40 +24,48 @@ def candidates_from(
     processors: Mapping[int, RowProcessors],
     *,
     draws: bool,
+    ranked: int,
 ) -> list[Candidates]:
-    """Each parent has a row of `likeliest`, which this changes."""
+    """Each parent has a row of `likeliest`, which this changes.
+
+    Where children are chosen, `ranked` are enough to choose from.
+    """
     count = min(each.target.max_proposal_tokens for each, _ in parents)
     tokens, weights = (each[:, :count] for each in likeliest)
-    hints = []
+    hints: list[Hint | None] = [None] * len(parents)
     for row, (sequence, path) in enumerate(parents):
-        allowed = processors[row].allowed if row in processors else None
-        hints.append(hint := _hint(sequence, path, allowed, tokens[row], weights[row]))
-        if hint and (share := sequence.calibration.trust(hint)):
-            _mix_in(tokens[row], weights[row], hint.token, share)
+        if sequence.lookup:
+            allowed = processors[row].allowed if row in processors else None
+            hints[row] = hint = _hint(sequence.lookup, path, allowed, tokens[row], weights[row])
+            if hint and (share := sequence.calibration.trust(hint)):
+                _mix_in(tokens[row], weights[row], hint.token, share)
     # A row has no weight if the draft's logits were not finite, or if the grammar allows nothing.
     totals = weights.sum(1, keepdims=True)
     # Still fp32, as on the wire, so the numbers sent are the numbers drawn from.
     draft_probs = weights / np.where(totals > 0, totals, np.float32(1))
+    sequences = dict.fromkeys(each for each, _ in parents)
+    drawing = {each for each in sequences if draws and not each.rules.sampling.repeatable}
+    # Most of a row is of use only as a proposal.
+    wanted = count if drawing else ranked
+    tokens, draft_probs = tokens[:, :wanted], draft_probs[:, :wanted]
     counts = (draft_probs > 0).sum(1).tolist()
     rows = zip(parents, tokens.tolist(), draft_probs.tolist(), counts, hints, strict=True)
     return [
-        _draw_or_rank(sequence, own[:count], probs[:count], hint)
-        if draws
-        else Candidates(own[:count], probs[:count], hint=hint)
+        _drawn(sequence, own[:count], probs[:count], hint)
+        if count and sequence in drawing
+        else Candidates(own[:count], probs[:count], None, None, hint)
         for (sequence, _), own, probs, count, hint in rows
     ]
 
 
 def _hint(
-    sequence: Sequence,
+    lookup: Index,
     path: Path,
     allowed: NDArray[np.bool_] | None,
     tokens: NDArray[np.int32],
     weights: NDArray[np.float32],
 ) -> Hint | None:
-    if not sequence.lookup:
-        return None
-    source, chances = sequence.lookup.candidates(path, 1)
+    source, chances = lookup.candidates(path, 1)
     for token, chance in chances.items():
         if allowed is None or allowed[token : token + 1].any():
             draft_prob = float(weights[tokens == token].sum())
@@ -75,11 +84,9 @@ def _mix_in(
     tokens[:], weights[:] = tokens[order], weights[order]
 
 
-def _draw_or_rank(
+def _drawn(
     sequence: Sequence, tokens: list[int], draft_probs: list[float], hint: Hint | None
 ) -> Candidates:
-    if sequence.rules.sampling.repeatable or not tokens:
-        return Candidates(tokens, draft_probs, hint=hint)
     flat, certain = FIRST_DRAW_CHANCE
     first = flat + (certain - flat) * draft_probs[0]
     chances = [first, *[(1 - first) * each for each in LATER_SHARES[: len(tokens) - 1]]]

@@ -99,13 +99,13 @@ class DflashDrafter(HeadDrafter):
     def tentative_slots(self, sequence: Sequence) -> int:
         return self.block
 
-    def start_trees(self, states: dict[Sequence, Tensor]) -> None:
+    def start_trees(self, sequences: list[Sequence], states: Tensor) -> None:
         """Every slot sees the whole block, so all of it runs however little is used."""
         spans, size = [], self.block
-        for sequence in states:
+        for sequence in sequences:
             block = [sequence.tokens[-1], *[self._mask] * (size - 1)]
             spans.append(self.table(sequence).extend((), enumerate(block, -1), logit_rows=size))
-        self.take_blocks([*states], self.run(self._fill_block, spans).view(len(spans), size, -1))
+        self.take_blocks(sequences, self.run(self._fill_block, spans).view(len(spans), size, -1))
 
     def take_blocks(self, sequences: list[Sequence], blocks: Tensor) -> None:
         """`blocks` is [sequences, slots, width], before the final norm."""

@@ -24,6 +24,7 @@ from draftwire.sampling.verification import Draw, Likeliest
 from draftwire.weights.checkpoint import Checkpoint
 
 UNFILTERED = Sampling()
+SPARE_CANDIDATES = 4  # beyond the children: they are learned from, and drafted ahead for
 
 
 @dataclass
@@ -85,19 +86,24 @@ class NeuralDrafter(Drafter):
     @torch.inference_mode()
     def candidates(self, parents: list[Parent]) -> list[Candidates]:
         # Embedding tables are padded to different sizes, and the target's may be the smaller.
-        width = min(self._width, *(each.target.vocab_size for each, _ in parents))
+        sequences = dict.fromkeys(each for each, _ in parents)
+        width = min(self._width, *(each.target.vocab_size for each in sequences))
+        active = {each for each in sequences if each.processor.active}
         states = self.states(parents)
         processors = {
             row: each.processor.for_row(path, width)
             for row, (each, path) in enumerate(parents)
-            if each.processor.active
+            if each in active
         }
         if processors or width < self._width:
             logits = self.logits(states, parents)[:, :width]
             likeliest = self._likeliest_after(logits, processors, parents)
         else:
             likeliest = self._likeliest(states, parents)
-        return candidates_from(likeliest, parents, processors, draws=self.draws_children)
+        ranked = self.limits.max_children + SPARE_CANDIDATES
+        return candidates_from(
+            likeliest, parents, processors, draws=self.draws_children, ranked=ranked
+        )
 
     def logits(self, states: Tensor | Blocks, parents: list[Parent]) -> Tensor:
         """One row for each parent."""
@@ -139,7 +145,9 @@ def by_sequence(parents: list[Parent]) -> Iterator[tuple[Sequence, list[Path]]]:
 
 
 def _draws(parents: list[Parent]) -> list[Draw]:
-    return [_draw(sequence, len(path)) for sequence, path in parents]
+    places = [(sequence, len(path)) for sequence, path in parents]
+    draws = {place: _draw(*place) for place in dict.fromkeys(places)}
+    return [draws[place] for place in places]
 
 
 def _draw(sequence: Sequence, depth: int) -> Draw:

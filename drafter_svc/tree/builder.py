@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 from drafter_svc.lookup.index import Source
@@ -23,8 +24,7 @@ class Hint(NamedTuple):
     is_disputed: bool  # the model prefers another
 
 
-@dataclass(frozen=True)
-class Candidates:
+class Candidates(NamedTuple):
     """The children that one parent may have, in the order they were drawn or chosen.
 
     `chances[k]` estimates that child k is accepted, given that its parent is. For drawn children
@@ -38,7 +38,7 @@ class Candidates:
     hint: Hint | None = None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
     parent: "Node | None"
     path: Path  # the tokens from the last committed one down to this node
@@ -58,20 +58,23 @@ class TreeBuilder:
     def __init__(self, limits: TreeLimits, prices: Sequence[float], root: Path = ()) -> None:
         self._limits, self._prices = limits, prices
         self._best: list[Node] = []  # by falling score, and in draw order among equals
+        self._unranked: list[Node] = []
         self._depth = 0
         self.root = Node(None, root, score=1.0)
 
     def expand(self, parent: Node, candidates: Candidates) -> None:
         parent.drawn_from, score = candidates.drawn_from, parent.score
-        most = self._limits.max_children
+        most, best, prices = self._limits.max_children, self._best, self._prices
+        least = best[-1].score if best and len(best) == len(prices) else 0
         for token, chance in zip(candidates.tokens[:most], candidates.chances, strict=False):
-            score = min(score, parent.score * chance)
+            if (score := min(score, parent.score * chance)) < least:
+                break
             parent.children.append(Node(parent, (*parent.path, token), score))
-        ranked = sorted([*self._best, *parent.children], key=lambda node: -node.score)
-        self._best = [n for n, price in zip(ranked, self._prices, strict=False) if n.score >= price]
+        self._unranked += parent.children
 
     def next_level(self, pass_price: float) -> list[Node]:
         """The nodes to expand next, if any. The best of them must repay a pass."""
+        self._rank()
         self._depth += 1
         if self._depth >= self._limits.max_depth:
             return []
@@ -86,6 +89,7 @@ class TreeBuilder:
         return level
 
     def tree(self) -> Tree:
+        self._rank()
         nodes = self._depth_first()
         index: dict[Node | None, int] = {n: i for i, n in enumerate([self.root, *nodes], ROOT)}
         parents = dict.fromkeys(node.parent for node in nodes)
@@ -99,6 +103,12 @@ class TreeBuilder:
                 if parent and parent.drawn_from
             ),
         )
+
+    def _rank(self) -> None:
+        if self._unranked:
+            ranked = sorted(self._best + self._unranked, key=attrgetter("score"), reverse=True)
+            priced = zip(ranked, self._prices, strict=False)
+            self._best, self._unranked = [n for n, price in priced if n.score >= price], []
 
     def _depth_first(self) -> list[Node]:
         """The kept nodes, in an order that leaves the likeliest path's KV in place."""

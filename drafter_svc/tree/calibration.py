@@ -70,6 +70,6 @@ def _hint_kind(hint: Hint) -> Kind:
 
 
 def _kinds(candidates: Candidates, sampling: Sampling, count: int) -> Iterator[tuple[Kind, float]]:
+    rule = sampling.greedy, sampling.repeatable
     for rank, chance in enumerate(candidates.chances[:count]):
-        rule = sampling.greedy, sampling.repeatable
         yield (candidates.source, rule, min(rank, RANKS - 1), int(10 * chance)), chance

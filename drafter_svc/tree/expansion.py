@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Protocol
 
 from drafter_svc.settings import TreeLimits
@@ -76,7 +75,7 @@ def _calibrated(limits: TreeLimits, sequence: Sequence, candidates: Candidates) 
     if not sequence.prices:
         return candidates
     chances = sequence.calibration.chances(candidates, sequence.rules.sampling, limits.max_children)
-    return replace(candidates, chances=chances)
+    return candidates._replace(chances=chances)
 
 
 def _pass_price(method: CandidateSource, sequence: Sequence) -> float:

@@ -68,6 +68,8 @@ class PageTable:
         Returns how many tokens that added.
         """
         assert not self._branches, "a tree stands where these pages would go"
+        if not self.window and len(tokens) <= (1 + len(self.keys)) * PAGE_SIZE:
+            return 0
         before, keys = self.length, self.keys.copy()
         for index in range(len(keys), (len(tokens) - 1) // PAGE_SIZE):
             own = tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE]
@@ -129,7 +131,8 @@ class PageTable:
         """
         assert not (tokens and self._branches), "a tree stands where these tokens would go"
         start, first, branches, own = self.length, len(self._nodes), self._branches, self._nodes
-        self._commit(tokens)
+        if tokens:
+            self._commit(tokens)
         slot = start + len(tokens) + first
         for parent, token in nodes:
             branches.append((slot,) if parent == ROOT else (slot, *branches[parent]))

@@ -6,7 +6,8 @@ stand-ins for its weights, and an attention that looks at no other row. Each row
 logits of a plain call, in any order and in any company.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -36,6 +37,18 @@ class Findings:
     is_batch_invariant: bool  # on a CPU, bit for bit
 
 
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """On a busy machine, each of thousands of small operations would wait for all of torch's."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_on_one_thread()
 @torch.inference_mode()
 def probe(
     whole: Any, trunk: Any, packed: Callable[[Batch], Tensor], vocab_size: int, context: int
@@ -69,6 +82,7 @@ def probe(
     return Findings(plain.attention, plain.modules, vectors.was_needed, is_invariant)
 
 
+@_on_one_thread()
 @torch.inference_mode()
 def dry_run(forward: Callable[[Batch], object]) -> None:
     """One row through the stand-ins, which raises if the shapes of the parts do not fit."""

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from struct import Struct
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +17,8 @@ NO_TOKEN = -1  # the logits held NaN or +inf, or only -inf
 ROOM = 2  # kRoom in kernels/portable/distribution.h
 
 # Settings in kernels/portable/distribution.h.
-SETTINGS = np.dtype("u8, f4, f4, f4, i4, i4, u2, u2")
-SETTINGS_WORDS = SETTINGS.itemsize // 4
+SETTINGS = Struct("=QfffiiHH")
+SETTINGS_WORDS = SETTINGS.size // 4
 
 
 class Draw(NamedTuple):
@@ -145,14 +146,16 @@ class Forest(NamedTuple):
 
 def pack_settings(draws: Sequence[Draw]) -> NDArray[np.int32]:
     """[draws, SETTINGS_WORDS]"""
-    rows = []
+    rows, last, row = bytearray(), None, b""
     for draw in draws:
-        sampling = draw.sampling
-        temperature = 0 if sampling.greedy else sampling.temperature
-        filters = (sampling.top_p, sampling.min_p, sampling.top_k)
-        noise = (draw.position, draw.sample_index, sampling.repeatable)
-        rows.append((draw.philox_key, temperature, *filters, *noise))
-    return np.array(rows, SETTINGS).view(np.int32).reshape(-1, SETTINGS_WORDS)
+        if draw is not last:  # the nodes of a level share theirs
+            last, sampling = draw, draw.sampling
+            temperature = 0 if sampling.greedy else sampling.temperature
+            filters = (sampling.top_p, sampling.min_p, sampling.top_k)
+            noise = (draw.position, draw.sample_index, sampling.repeatable)
+            row = SETTINGS.pack(draw.philox_key, temperature, *filters, *noise)
+        rows += row
+    return np.frombuffer(rows, np.int32).reshape(-1, SETTINGS_WORDS)
 
 
 def outcomes(trees: Sequence[Tree], walks: list[list[int]]) -> list[Outcome]:

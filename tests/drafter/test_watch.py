@@ -23,7 +23,7 @@ HINTED = Candidates([2, 1], [0.5, 0.2], hint=Hint(SOURCE, 2, 0.9, 0.1, is_disput
         pytest.param(OWN, USUAL, [2] * 60 + [1] * 10, 0, id="weak-and-slow-to-start"),
         pytest.param(HINTED, USUAL, [2], 1, id="only-lookup-is-right"),
         pytest.param(HINTED, USUAL, [1], 0, id="only-lookup-is-wrong"),
-        pytest.param(replace(OWN, source=SOURCE), USUAL, [2], 0, id="lookups-own-trees"),
+        pytest.param(OWN._replace(source=SOURCE), USUAL, [2], 0, id="lookups-own-trees"),
         pytest.param(OWN, Rules(sampling=Sampling(temperature=2)), [2], 0, id="hot-sampling"),
         pytest.param(OWN, replace(USUAL, guide=Guide(regex="a")), [2], 0, id="guided"),
     ],

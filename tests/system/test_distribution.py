@@ -198,21 +198,19 @@ async def test_shared_noise_gives_the_targets_distribution_over_seeds(models, sa
 
 
 def top_k_tested_as_drawn(candidates):
-    return replace(candidates, tokens=list(candidates.drawn_from))
+    return candidates._replace(tokens=list(candidates.drawn_from))
 
 
 def scored_by_their_own_tokens(candidates):
-    return replace(
-        candidates, chances=[candidates.drawn_from[token] for token in candidates.tokens]
+    return candidates._replace(
+        chances=[candidates.drawn_from[token] for token in candidates.tokens]
     )
 
 
 @pytest.mark.parametrize("mistake", [top_k_tested_as_drawn, scored_by_their_own_tokens])
 async def test_a_wrongly_built_tree_fails_the_same_test(models, sample, monkeypatch, mistake):
-    original = candidates._draw_or_rank
-    monkeypatch.setattr(
-        candidates, "_draw_or_rank", lambda *arguments: mistake(original(*arguments))
-    )
+    original = candidates._drawn
+    monkeypatch.setattr(candidates, "_drawn", lambda *arguments: mistake(original(*arguments)))
     answers = await sample([Sampling()] * SAMPLES, right_rule=False)
     assert not fits(answers, joint(models[0], Sampling()))
 

@@ -45,7 +45,7 @@ def first_trees(zoo, method, kind, **options):
     """Of three sequences, which is more than a batch. Two of DSpark's blocks fill no bucket."""
     name, ways = drafts.family(zoo, kind)
     drafter = drafts.drafter_for(name, **ways[method], limits=fixed(3, 2, 6), model=options)
-    pair, draft, found = Lockstep(name), drafter.draft, []
+    pair, draft, found = Lockstep(name, device="cpu"), drafter.draft, []
     drafter.draft = lambda sequences: found.extend(trees := draft(sequences)) or trees
     pair.attach(drafter, max_nodes=6)
     for length in (2, 3, 4):
@@ -66,7 +66,9 @@ def first_trees(zoo, method, kind, **options):
 )
 def test_a_heads_graphs_give_the_trees_of_a_cpu(zoo, gpu, method, kind):
     pytest.importorskip("draftwire.backends.cpu._cpu_baseline", reason="no CPU kernels are built")
-    expected, found = (first_trees(zoo, method, kind, **each) for each in ({}, ON_GPU))
+    expected, found = (
+        first_trees(zoo, method, kind, **each) for each in ({"device": "cpu"}, ON_GPU)
+    )
     assert len(expected) == 3
     assert max(len(path) for each in expected for path in each.token_paths()) == 3
     for ours, theirs in zip(found, expected, strict=True):

@@ -19,7 +19,6 @@ from draftwire.cache.prefill import share_chunk
 from draftwire.cache.span import PAGE_SIZE, Span
 from draftwire.models.runner import Runner
 from draftwire.protocol.speculation import FeatureNeeds
-from draftwire.sampling.processors import Path
 from draftwire.sampling.tree import ROOT, Tree
 from draftwire.weights.loader import Weights
 
@@ -89,7 +88,7 @@ class HeadDrafter(NeuralDrafter):
     def tentative_slots(self, sequence: Sequence) -> int: ...
 
     @abstractmethod
-    def start_trees(self, states: dict[Sequence, Tensor]) -> None:
+    def start_trees(self, sequences: list[Sequence], states: Tensor) -> None:
         """Gets the state of the last row of each sequence whose tree is about to be expanded."""
 
     def held_pages(self) -> int:
@@ -136,7 +135,7 @@ class HeadDrafter(NeuralDrafter):
         counts = {each: self._tracks[each].waiting for each in sequences}
         counts = {each: count for each, count in counts.items() if 0 < count == self._lag(each)}
         if counts:
-            self.start_trees(self._extend(counts))
+            self.start_trees([*counts], self._extend(counts))
         trees = dict(zip(counts, super().draft([*counts]), strict=True))
         return [trees.get(each, Tree()) for each in sequences]
 
@@ -177,15 +176,14 @@ class HeadDrafter(NeuralDrafter):
         first = track.start + 1
         return sequence.tokens[first : first + track.table.length + track.waiting]
 
-    def _extend(self, counts: dict[Sequence, int]) -> dict[Sequence, Tensor]:
+    def _extend(self, counts: dict[Sequence, int]) -> Tensor:
         spans, pieces = [], []
         for sequence, count in counts.items():
             track = self._tracks[sequence]
             first = track.start + 1 + track.table.length
             spans.append(track.table.extend(sequence.tokens[first : first + count], logit_rows=1))
             pieces += track.take(count)
-        states = self.run(self.extend, spans, self._backend.upload(torch.cat(pieces)).float())
-        return dict(zip(counts, states, strict=True))
+        return self.run(self.extend, spans, self._backend.upload(torch.cat(pieces)).float())
 
 
 class RecurrentDrafter(HeadDrafter):
@@ -201,19 +199,25 @@ class RecurrentDrafter(HeadDrafter):
     def tentative_slots(self, sequence: Sequence) -> int:
         return self.limits.most_expanded(sequence.most_nodes)
 
-    def start_trees(self, states: dict[Sequence, Tensor]) -> None:
-        self._states: dict[Parent, Tensor] = {(each, ()): state for each, state in states.items()}
-        self._nodes: dict[Parent, int] = {}  # the page tables' numbers for them
+    def start_trees(self, sequences: list[Sequence], states: Tensor) -> None:
+        self._level = states  # the last one's
+        # For each of its nodes, the row there, and the page table's number for it.
+        self._places: dict[Parent, tuple[int, int]] = {
+            (each, ()): (row, ROOT) for row, each in enumerate(sequences)
+        }
 
     def states(self, parents: list[Parent]) -> Tensor:
-        if parents[0] not in self._states:
-            spans = [self._span(*each) for each in by_sequence(parents)]
-            above = torch.stack([self._states[each, path[:-1]] for each, path in parents])
-            self._states.update(zip(parents, self.run(self.advance, spans, above), strict=True))
-        return torch.stack([self._states[each] for each in parents])
-
-    def _span(self, sequence: Sequence, paths: list[Path]) -> Span:
-        table = self.table(sequence)
-        nodes = [(self._nodes.get((sequence, path[:-1]), ROOT), path[-1]) for path in paths]
-        self._nodes |= {(sequence, path): node for node, path in enumerate(paths, table.nodes)}
-        return table.extend((), nodes, logit_rows=len(paths))
+        if not parents[0][1]:
+            return self._level
+        above, self._places, rows, spans = self._places, {}, list[int](), []
+        for sequence, paths in by_sequence(parents):
+            table, nodes = self.table(sequence), []
+            for node, path in enumerate(paths, table.nodes):
+                self._places[sequence, path] = len(rows), node
+                row, parent = above[sequence, path[:-1]]
+                rows.append(row)
+                nodes.append((parent, path[-1]))
+            spans.append(table.extend((), nodes, logit_rows=len(paths)))
+        inputs = self._level.index_select(0, self._backend.upload(torch.tensor(rows)))
+        self._level = self.run(self.advance, spans, inputs)
+        return self._level
