@@ -47,6 +47,7 @@ services:
     environment:
       <<: *environment
       DRAFTWIRE_DRAFT_MODEL: ${DRAFTWIRE_DRAFT_MODEL:-}
+      DRAFTWIRE_METHOD: ${DRAFTWIRE_METHOD:-}
       DRAFTWIRE_REVISION: ${DRAFTWIRE_DRAFT_REVISION:-}
       DRAFTWIRE_TARGET_REVISION: ${DRAFTWIRE_REVISION:-}
     healthcheck:

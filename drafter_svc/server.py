@@ -11,8 +11,8 @@ import numpy as np
 from drafter_svc.connections.connection import VerifierConnection
 from drafter_svc.connections.verifiers import Verifiers
 from drafter_svc.engine.engine import Engine
-from drafter_svc.methods.loading import load_drafter
-from drafter_svc.settings import DrafterSettings
+from drafter_svc.methods.loading import load_best, load_drafter
+from drafter_svc.settings import DrafterSettings, Method
 from draftwire.protocol.speculation import Hello
 from draftwire.sampling.grammar.compiler import GrammarCompiler
 from draftwire.serving.listener import Listener
@@ -59,7 +59,15 @@ async def serve(
 def load_engine(settings: DrafterSettings, report: Report, telemetry: "Telemetry") -> Engine:
     from drafter_svc.telemetry import TelemetryObserver
 
-    drafter = load_drafter(settings, lambda text: report(Status(text)))
+    def progress(text: str) -> None:
+        report(Status(text))
+
+    if settings.method == Method.AUTO:
+        drafter, method, reason = load_best(settings, progress)
+        log.info("%s", text := f"drafting with --method {method}: {reason}")
+        report(Status(text, method=method))
+    else:
+        drafter = load_drafter(settings, progress)
     hello = Hello(
         drafter.tokenizer_fingerprint,
         drafter.max_context,

@@ -25,9 +25,10 @@ class Method(StrEnum):
     DFLASH2 = "dflash2"
     DSPARK = "dspark"
     SELF = "self"
+    AUTO = "auto"
 
 
-OF_THE_TARGET = Method.MTP, Method.SELF  # these need no other checkpoint
+OF_THE_TARGET = Method.MTP, Method.SELF, Method.AUTO  # these need no other checkpoint
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,7 @@ class DrafterSettings:
     tls: Tls | None = None  # of its own ports
     verifier_tls: Tls | None = None
     token: Secret | None = None
+    follows_target: bool = False  # it loads after the target, in the same process
 
     def __post_init__(self) -> None:
         for address in self.verifiers:

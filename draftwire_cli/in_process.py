@@ -41,7 +41,8 @@ async def serve(settings: InProcess, report: Report, stop: asyncio.Event | None 
     from draftwire.telemetry.providers import Telemetry  # slow to import, for a client
 
     async with Telemetry("drafter") as telemetry:
-        load = cache(partial(load_engine, settings.drafter, report, telemetry))
+        drafter = replace(settings.drafter, follows_target=True)
+        load = cache(partial(load_engine, drafter, report, telemetry))
         await server.serve(
             settings.verifier,
             report,

@@ -32,6 +32,7 @@ class Services:
     address: str
     processes: dict[str, subprocess.Popen[bytes]]  # by role
     reports: Reports
+    method: str = ""  # if the drafter chose it
 
     def failures(self) -> Iterator[tuple[str, DraftwireError]]:
         """Waits for the children to fail or exit, and gives the role and the cause."""
@@ -82,12 +83,13 @@ def launch(
         if drafter and in_process:
             first, drafter = InProcess(verifier, drafter), None
         processes = {"verifier": children.enter_context(child(first, log_level, reports))}
-        address, ready = "", set[str]()
+        address, method, ready = "", "", set[str]()
         while ready != processes.keys():
             settings, status = reports.get()
             if isinstance(status, DraftwireError):
                 raise status
             show(settings, status)
+            method = status.method or method
             if status.ready:
                 ready.add(role_of(settings))
             if settings is first and status.addresses:
@@ -102,7 +104,7 @@ def launch(
                     processes["drafter"] = children.enter_context(
                         child(drafter, log_level, reports)
                     )
-        yield Services(address, processes, reports)
+        yield Services(address, processes, reports, method)
 
 
 @contextmanager

@@ -32,7 +32,10 @@ Raw = Annotated[bool, Option("--raw", help="Continue the text as it is, with no 
 class DraftingOptions:
     method: Annotated[
         Method | None,
-        Option(help="How tokens are drafted. By default, what the draft is, or with none, suffix."),
+        Option(
+            help="How tokens are drafted. By default, what the draft is. With none, auto, or"
+            " suffix for a drafter on its own."
+        ),
     ] = None
     lookup: Annotated[
         bool, Option(help="Let a draft model's trees also follow repeats in the text.")
@@ -55,18 +58,22 @@ class DraftingOptions:
         True
     )
 
-    def settings(self, draft: ModelSettings, target: ModelSettings | None) -> DrafterSettings:
-        """The draft's name is empty if none was given."""
-        if not draft.name and target and self.method in OF_THE_TARGET:
+    def settings(
+        self, draft: ModelSettings, target: ModelSettings | None, alone: Method = Method.SUFFIX
+    ) -> DrafterSettings:
+        """If no draft was given, its name is empty, and the method is by default `alone`."""
+        method = self.method or (None if draft.name else alone)
+        if draft.name and method == Method.AUTO:
+            method = None
+        if not draft.name and target and method in OF_THE_TARGET:
             draft = replace(draft, name=target.name, revision=target.revision)
-        method = self.method or (None if draft.name else Method.SUFFIX)
         usual = NGRAM if method == Method.NGRAM else LookupSettings()
         longest = (
             max(usual.max_match, self.min_match or 1) if self.max_match is None else self.max_match
         )
         shortest = min(usual.min_match, longest) if self.min_match is None else self.min_match
         return DrafterSettings(
-            replace(draft, bits=4 if method == Method.SELF else 8 if self.int8_draft else None),
+            replace(draft, bits=8 if self.int8_draft else None),
             method=method,
             target=target,
             feature_layers=tuple(self.feature_layer or ()),
@@ -105,7 +112,11 @@ class PairOptions:
         return replace(listening, model=model, overlap=self.overlap)
 
     def drafter(self) -> DrafterSettings:
-        is_default = self.model == DEFAULT_MODEL and self.drafting.method in (None, Method.MODEL)
+        is_default = self.model == DEFAULT_MODEL and self.drafting.method in (
+            None,
+            Method.MODEL,
+            Method.AUTO,
+        )
         name = self.draft_model or (DEFAULT_DRAFT_MODEL if is_default else "")
         # The draft keeps its own context limit, which may be below the target's.
         device = self.draft_device or self.target.device
@@ -116,7 +127,7 @@ class PairOptions:
             self.target.device
         )
         draft = replace(draft, is_beside_target=is_beside)
-        return self.drafting.settings(draft, self.verifier().model)
+        return self.drafting.settings(draft, self.verifier().model, Method.AUTO)
 
 
 DEFAULT_PAIR = PairOptions(target=ModelSettings(), drafting=DraftingOptions())

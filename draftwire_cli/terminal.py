@@ -35,6 +35,9 @@ def launch_with_progress(pair: PairOptions) -> Iterator[Services]:
     stages: set[str] = set()
 
     def show(settings: Settings, status: Status) -> None:
+        if status.method:
+            console.print(printable(status.text))
+            return
         role = role_of(settings)
         label = f"{role} {printable(settings.name)}"
         if role not in lines:

@@ -6,6 +6,7 @@ Imports here are late: torch takes seconds, and lookup does without it.
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from drafter_svc.methods.base import Drafter
@@ -14,8 +15,7 @@ from drafter_svc.settings import DrafterSettings, Method
 from draftwire.errors import StartupError
 
 if TYPE_CHECKING:
-    from draftwire.weights.loader import Progress
-    from draftwire.weights.repository import Repository
+    from draftwire.weights.repository import Progress, Repository
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +36,26 @@ def load_drafter(settings: DrafterSettings, progress: "Progress" = lambda _: Non
     return WithLookup(neural, lookup) if settings.with_lookup else neural
 
 
+def load_best(settings: DrafterSettings, progress: "Progress") -> tuple[Drafter, Method, str]:
+    """For --method auto. Also gives the method that it took, and why."""
+    from drafter_svc.methods.default import REASONS, Chooser
+
+    chooser, objections = Chooser(settings), []
+    for method, reason in REASONS.items():
+        try:
+            return load_drafter(chooser.settings_for(method), progress), method, reason
+        except StartupError as error:
+            objections.append(f"not {method}, as {error}")
+    lookup = replace(settings, method=Method.SUFFIX, model=replace(settings.model, name=""))
+    return load_drafter(lookup), Method.SUFFIX, "; ".join(objections)
+
+
 def method_of(settings: DrafterSettings, progress: "Progress" = lambda _: None) -> Method:
     """The method that was asked for, or else the one that the checkpoint was made for."""
     asked = settings.method
-    if asked and (settings.is_lookup or asked == Method.SELF):
+    if asked and (settings.is_lookup or asked in (Method.SELF, Method.AUTO)):
         return asked
+    from drafter_svc.methods.heads.prediction import is_for_mtp
     from draftwire.weights.repository import Repository
 
     repository = Repository(settings.model.name, settings.model.revision, progress)
@@ -48,7 +63,7 @@ def method_of(settings: DrafterSettings, progress: "Progress" = lambda _: None) 
         found = _detect(repository, repository.config_json(), progress)
         if (asked, found) in WHOLE_MODELS:
             return asked or found
-        if found == Method.MODEL and _is_for_mtp(settings, repository, progress):
+        if found == Method.MODEL and is_for_mtp(settings, repository, progress):
             found = Method.MTP
         if asked not in (None, found):
             raise ValueError(f"it is a draft for --method {found}, not {asked}")
@@ -98,12 +113,13 @@ def _load_whole(settings: DrafterSettings, method: Method, progress: "Progress")
                 return Target(target).as_neighbour()
         return Neighbour()
 
-    runner = ModelRunner(settings.model, progress, draft=True, neighbour=neighbour)
+    held = replace(settings.model, bits=4) if method == Method.SELF else settings.model
+    runner = ModelRunner(held, progress, draft=True, neighbour=neighbour)
     own = runner.checkpoint
     if target and target.tokenizer_fingerprint != own.tokenizer_fingerprint:
         if differ_only_by_added_tokens(own.tokenizer, target.tokenizer):
             own = target
-        elif method == Method.MODEL:
+        elif method != Method.PARD:
             log.info(
                 "%s has another tokenizer than %s, so it drafts through text", own.name, target.name
             )
@@ -138,32 +154,3 @@ def _detect(repository: "Repository", config: dict[str, Any], progress: "Progres
     if may_be_head and "layers.0.hidden_norm.weight" in head_weights(repository, progress):
         return Method.EAGLE3
     return Method.MODEL
-
-
-def _is_for_mtp(settings: DrafterSettings, repository: "Repository", progress: "Progress") -> bool:
-    """A prediction layer reads its own model's states, so it cannot draft for another model."""
-    from drafter_svc.methods.heads import prediction
-
-    config = _text_config(repository)
-    if config.get("model_type") in prediction.QWEN_TYPES:
-        # Its small models are plain drafts too, and its configs are no guide to what they hold.
-        is_own = _is_like_target(settings, config)
-        return bool(is_own) and prediction.has_qwen_layer(settings.model, repository, progress)
-    claims = config.get("num_nextn_predict_layers") or config.get("num_mtp_layers")
-    return bool(claims) and _is_like_target(settings, config) is not False
-
-
-def _is_like_target(settings: DrafterSettings, config: dict[str, Any]) -> bool | None:
-    """Whether the target has this width and depth. None if the target is not known."""
-    from draftwire.weights.repository import Repository
-
-    with suppress(StartupError):
-        if target := settings.target:
-            theirs = _text_config(Repository(target.name, target.revision))
-            return all(theirs.get(e) == config.get(e) for e in ("hidden_size", "num_hidden_layers"))
-    return None
-
-
-def _text_config(repository: "Repository") -> dict[str, Any]:
-    config = repository.config_json()
-    return config.get("text_config") or config

@@ -12,16 +12,15 @@ from drafter_svc.methods.heads.network import HeadNetwork
 from drafter_svc.methods.heads.prediction import (
     QWEN_MARK,
     QWEN_PREFIX,
-    QWEN_TYPES,
     prediction_weights,
 )
 from drafter_svc.methods.heads.target import Target
 from drafter_svc.settings import DrafterSettings
 from draftwire.backends.base import Batch, Hidden
-from draftwire.models.skeleton import skeleton
+from draftwire.models.skeleton import WITH_DELTA_NETS, skeleton
 from draftwire.protocol.speculation import FeatureNeeds
-from draftwire.weights.loader import Progress
 from draftwire.weights.naming import TransformersNaming
+from draftwire.weights.repository import Progress
 
 # For each type of text model, what the names of its classes in transformers start with.
 FAMILIES = {
@@ -57,7 +56,7 @@ class MtpDrafter(RecurrentDrafter):
                 f"it has no prediction layer for --method mtp: its type is {config.model_type},"
                 f" not one of {', '.join(FAMILIES)}"
             )
-        layout = QWEN if config.model_type in QWEN_TYPES else DEEPSEEK
+        layout = QWEN if config.model_type in WITH_DELTA_NETS else DEEPSEEK
         prefix = QWEN_PREFIX if layout is QWEN else f"model.layers.{target.layers}."
         mark = QWEN_MARK if layout is QWEN else f"{prefix}eh_proj.weight"
 

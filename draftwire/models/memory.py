@@ -10,6 +10,7 @@ from draftwire.settings import MEMORY_FRACTION, ModelSettings
 
 LEAST_SPARE = 2**29  # of a GPU, for what no plan counts: graphs' nodes, and cuBLAS's workspace
 PAIR_OVERHEAD = 4 * 10**9  # about what two CUDA contexts, and two models' working buffers, take
+HOST_OVERHEAD = 10**9  # and what two processes with torch take
 CRAMPED = 6 * 10**9  # with less left, no room is kept for a second draft
 FEATURES_HEADROOM = 2**28  # for the copies of hidden states that are on their way to a drafter
 
@@ -72,7 +73,6 @@ def plan_memory(
         raise StartupError(
             f"--memory-fraction holds the KV of {pages * PAGE_SIZE} tokens,"
             f" and a sequence may have {context}: raise it, or lower --max-context"
-            + " or --prefill-chunk"
-            * bool(sizes.states)
+            f"{' or --prefill-chunk' if sizes.states else ''}"
         )
     return sizes, min(context, pages * PAGE_SIZE)

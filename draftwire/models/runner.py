@@ -39,7 +39,8 @@ from draftwire.sampling.verification import Draw
 from draftwire.settings import ModelSettings
 from draftwire.weights.checkpoint import Checkpoint
 from draftwire.weights.formats import Format
-from draftwire.weights.loader import Progress, Weights
+from draftwire.weights.loader import Weights
+from draftwire.weights.repository import Progress
 
 log = logging.getLogger(__name__)
 

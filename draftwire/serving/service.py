@@ -17,6 +17,7 @@ class Status:
     text: str
     ready: bool = False
     addresses: dict[str, str] = field(default_factory=dict)  # by option, such as "--port"
+    method: str = ""  # if a drafter has chosen its own; the text then says why, and stays on show
 
 
 Report = Callable[[Status], None]

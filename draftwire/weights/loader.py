@@ -10,8 +10,7 @@ from torch import Tensor
 
 from draftwire.weights.naming import Naming, Part
 from draftwire.weights.quantised import Matrix, Quantised
-from draftwire.weights.repository import Progress as Progress
-from draftwire.weights.repository import Repository
+from draftwire.weights.repository import Progress, Repository
 from draftwire.weights.tensors import stored_parts
 
 

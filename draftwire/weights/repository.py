@@ -80,6 +80,10 @@ class Repository:
     def config_json(self) -> dict[str, Any]:
         return self.read_json(CONFIG)
 
+    def text_config(self) -> dict[str, Any]:
+        config = self.config_json()
+        return config.get("text_config") or config
+
     def read_json(self, name: str) -> dict[str, Any]:
         """The fields of a small file, or none if there is no such file."""
         if self.gguf:

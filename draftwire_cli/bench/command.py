@@ -108,15 +108,10 @@ def bench(
             "system_prompt": system_prompt and system_prompt.name,
         },
         "request": {"max_tokens": max_tokens, "temperature": temperature, **asdict(filters)},
-        "options": vars(pair)
-        | {
-            "draft_model": pair.drafter().name,
-            "target": values_of(pair.target),
-            "drafting": values_of(pair.drafting),
-        },
     }
     results, failures = list[Figures](), 0
     with launch_with_progress(pair) as services, Client(services.address) as client:
+        about["options"] = _options(pair, services.method)
         systems = {name: draftwire_system(client, plain=plain) for name, plain in OURS.items()}
         unbatched = _transformers(pair, transformers or [])
         out.print(f"Prompts: {len(prompts)}. Tokens each: up to {max_tokens}. Rounds: {rounds}.")
@@ -132,6 +127,14 @@ def bench(
         out.print(_peak_memory(services))
     if failures:
         raise DraftwireError("not every system could be measured")
+
+
+def _options(pair: options.PairOptions, chosen: str) -> dict[str, object]:
+    """If the drafter has chosen a method, that stands in the place of the one asked for."""
+    if chosen:
+        pair = replace(pair, drafting=replace(pair.drafting, method=Method(chosen)))
+    groups = {"target": values_of(pair.target), "drafting": values_of(pair.drafting)}
+    return vars(pair) | {"draft_model": pair.drafter().name} | groups
 
 
 def _system_prompt(path: Path) -> str:

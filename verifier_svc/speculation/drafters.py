@@ -26,6 +26,7 @@ from verifier_svc.speculation.connection import (
 )
 from verifier_svc.speculation.costs import Costs
 from verifier_svc.speculation.feed import FeatureFeed, messages
+from verifier_svc.speculation.gain import Gain
 from verifier_svc.speculation.placement import Placement
 from verifier_svc.speculation.planner import Planner, Result
 
@@ -55,7 +56,7 @@ class DrafterPool:
         self._scheduler, self._costs, self._feed = engine.scheduler, Costs(), FeatureFeed(engine)
         self._timeout, self._overlap = settings.draft_timeout, settings.overlap
         self.connections: dict[DrafterConnection, dict[Mode, Planner]] = {}
-        self._has_timed_out = False
+        self._has_timed_out, self.gain = False, Gain(self._costs)
 
     def attach(self, connection: DrafterConnection) -> None:
         """After a timeout, newcomers start on trial: one that is still slow stalls nothing more."""
@@ -148,6 +149,7 @@ class DrafterPool:
     def record(self, load: Load, step: Step, verdicts: list[Verdict]) -> None:
         """Keeps a step's verdicts to be sent, and shows each planner what its trees brought."""
         self._costs.record(step.rows, step.sequences, step.context, step.end - step.start)
+        self.gain.record(step, verdicts, load.sequences)
         states, by_sequence = self._states(), {each.sequence: each for each in verdicts}
         for sequence, state in states.items():
             state.unsent = by_sequence.get(sequence)

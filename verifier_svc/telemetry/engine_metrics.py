@@ -114,9 +114,14 @@ class EngineMetrics:
         gauge("num_requests_running", "Sequences that run.", self._one(lambda: len(running)))
         gauge("num_requests_waiting", "Sequences that wait.", self._one(lambda: len(waiting)))
         gauge("drafters", "Attached drafters.", self._one(lambda: len(connections)))
+        gauge(
+            "spec_decode_gain",
+            "The recent speed of decoding, over an estimate of that of plain decoding.",
+            self._one(lambda: loop.drafters.gain.ratio),
+        )
         gauge("kv_pages", "The target's KV pages.", self._by("state", pages))
 
-    def _one(self, read: Callable[[], int]) -> Read:
+    def _one(self, read: Callable[[], float]) -> Read:
         return lambda _: [Observation(read(), self._model)]
 
     def _by(self, label: str, read: Callable[[], Mapping[Any, int]]) -> Read:

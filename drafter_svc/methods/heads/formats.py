@@ -10,9 +10,9 @@ from transformers import AutoConfig
 
 from drafter_svc.methods.heads.target import Target
 from draftwire.models.attention import IMPLEMENTATION
-from draftwire.weights.loader import Progress, Stored, Weights
+from draftwire.weights.loader import Stored, Weights
 from draftwire.weights.naming import Naming
-from draftwire.weights.repository import Repository
+from draftwire.weights.repository import Progress, Repository
 
 log = logging.getLogger(__name__)
 

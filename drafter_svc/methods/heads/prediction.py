@@ -2,14 +2,18 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from drafter_svc.settings import DrafterSettings
+from draftwire.errors import StartupError
+from draftwire.models.skeleton import WITH_DELTA_NETS
 from draftwire.settings import ModelSettings
-from draftwire.weights.loader import Progress, Weights
+from draftwire.weights.loader import Weights
 from draftwire.weights.naming import Naming
-from draftwire.weights.repository import INDEX, Repository
+from draftwire.weights.repository import INDEX, Progress, Repository
 
-QWEN_TYPES = "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"
 QWEN_PREFIX, QWEN_MARK = "mtp.", "mtp.fc.weight"
 SIDE_FILE = r"[^/]*(mtp|nextn|extra)[^/]*\.safetensors"
 
@@ -48,8 +52,24 @@ def prediction_weights(
     return weights if mark in weights else None
 
 
-def has_qwen_layer(settings: ModelSettings, repository: Repository, progress: Progress) -> bool:
-    found = prediction_weights(
-        settings, repository, Naming(), QWEN_MARK.__eq__, QWEN_MARK, progress
-    )
-    return found is not None
+def is_for_mtp(settings: DrafterSettings, repository: Repository, progress: Progress) -> bool:
+    """A prediction layer reads its own model's states, so it cannot draft for another model."""
+    config = repository.text_config()
+    if config.get("model_type") in WITH_DELTA_NETS:
+        # Its small models are plain drafts too, and its configs are no guide to what they hold.
+        wanted = Naming(), QWEN_MARK.__eq__, QWEN_MARK
+        return bool(
+            _is_like_target(settings, config)
+            and prediction_weights(settings.model, repository, *wanted, progress) is not None
+        )
+    claims = config.get("num_nextn_predict_layers") or config.get("num_mtp_layers")
+    return bool(claims) and _is_like_target(settings, config) is not False
+
+
+def _is_like_target(settings: DrafterSettings, config: dict[str, Any]) -> bool | None:
+    """Whether the target has this width and depth. None if the target is not known."""
+    with suppress(StartupError):
+        if target := settings.target:
+            theirs = Repository(target.name, target.revision).text_config()
+            return all(theirs.get(e) == config.get(e) for e in ("hidden_size", "num_hidden_layers"))
+    return None

@@ -8,9 +8,9 @@ from draftwire.models.causal import CausalModel
 from draftwire.models.memory import Neighbour
 from draftwire.models.operations import Linear
 from draftwire.protocol.speculation import FeatureNeeds
-from draftwire.settings import ModelSettings
+from draftwire.settings import Dtype, ModelSettings
 from draftwire.weights.checkpoint import Checkpoint
-from draftwire.weights.formats import Format
+from draftwire.weights.formats import Format, held_dtype
 from draftwire.weights.loader import Cut, Weights
 
 
@@ -27,10 +27,22 @@ class Target:
     def of(cls, settings: ModelSettings) -> "Target":
         return cls(Checkpoint(settings.name, settings.revision))
 
-    def as_neighbour(self) -> Neighbour:
+    def is_quantised(self) -> bool:
+        """A GGUF file may hold plain 16-bit weights."""
+        if not self.checkpoint.gguf:
+            return self.checkpoint.is_quantised
+        return Weights(lambda _: None).add(self.checkpoint, self.model.naming).has_quantised_gguf
+
+    def held(self, asked: Dtype) -> Format:
+        return Format(held_dtype(asked, self.checkpoint.dtype or torch.bfloat16))
+
+    def held_bytes(self, asked: Dtype = Dtype.AUTO) -> int:
         """A quantised weight is taken to need a byte, which is about the most that it can."""
-        dtype = torch.uint8 if self.checkpoint.is_quantised else self.checkpoint.dtype
-        return Neighbour(self.model.held_bytes(Format(dtype or torch.bfloat16)))
+        is_quantised = self.is_quantised()
+        return self.model.held_bytes(Format(torch.uint8) if is_quantised else self.held(asked))
+
+    def as_neighbour(self) -> Neighbour:
+        return Neighbour(self.held_bytes())
 
     def needs(self, layers: list[int] | tuple[int, ...]) -> FeatureNeeds:
         """For the residual stream after so many layers."""

@@ -11,6 +11,7 @@ from draftwire.errors import StartupError, first_line
 from draftwire.settings import gpu_index
 
 OLDEST = (8, 0)  # compute capability
+WIDEST_GDDR = 512  # bits of a memory bus
 
 _claims = Counter[torch.device]()
 
@@ -26,6 +27,31 @@ def require_usable(name: str) -> None:
         raise StartupError(f"--device {name} cannot be used: {first_line(error)}") from error
     if (major, minor) < OLDEST:
         raise StartupError(f"--device {name} is sm_{major}{minor}, and sm_80 or later is needed")
+
+
+class Card:
+    """What is known of a GPU before any of its memory is taken."""
+
+    def __init__(self, index: int) -> None:
+        self._index, found = index, torch.cuda.get_device_properties(index)
+        self.total_memory: int = found.total_memory
+        self.has_hbm: bool = found.memory_bus_width > WIDEST_GDDR
+
+    @classmethod
+    def named(cls, device: str) -> "Card | None":
+        """None where --device means the CPU."""
+        if device == "cpu":
+            return None
+        try:
+            require_usable(device)
+        except StartupError:
+            if device == "auto":
+                return None
+            raise
+        return cls(gpu_index(device))
+
+    def free_memory(self) -> int:
+        return torch.cuda.mem_get_info(self._index)[0]
 
 
 class Gpu:
