@@ -29,7 +29,7 @@ def milliseconds(runner: ModelRunner) -> float:
 
 
 def main(model: str, *, int8: bool = False, rounds: int = 5) -> None:
-    """With --int8, the weights are held as a draft's are."""
+    """With --int8, the weights are rounded to 8 bits."""
     settings = ModelSettings(
         model, bits=8 if int8 else None, memory_fraction=0.1, prefix_cache=False
     )

@@ -1,7 +1,11 @@
 """`python -m benchmarks.variants WHAT FILE`: times configurations of Draftwire side by side."""
 
 import itertools
-from contextlib import AbstractContextManager, ExitStack
+import re
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
@@ -13,6 +17,7 @@ import typer
 from benchmarks.slow_link import launch_apart
 from drafter_svc.settings import Method, TreeLimits
 from draftwire import Client, Request, Sampling
+from draftwire_cli.bench.figures import Figures
 from draftwire_cli.bench.prompts import pick, read_prompts
 from draftwire_cli.bench.report import show
 from draftwire_cli.bench.running import measure
@@ -22,6 +27,7 @@ from draftwire_cli.groups import ungrouped
 from draftwire_cli.launcher import Services
 from draftwire_cli.options import PairOptions
 from draftwire_cli.terminal import launch_with_progress
+from tests.support.release import release_python
 from verifier_svc.settings import Overlap
 
 ROUND_TRIP = 0.05  # seconds
@@ -34,6 +40,7 @@ class What(StrEnum):
     CONTROL = "control"
     PARTS = "parts"
     METHODS = "methods"
+    DRAFTS = "drafts"
 
 
 class Variants:
@@ -102,6 +109,14 @@ class Variants:
             }
         )
 
+    def drafts(self) -> dict[str, System]:
+        """`make test-system` installs the release."""
+        clients = {"default": self._client()}
+        clients |= {f"{bits}-bit draft": self._client(draft_bits=bits) for bits in (8, 4)}
+        address = self._stack.enter_context(_release())
+        clients["release"] = self._stack.enter_context(Client(address))
+        return {name: draftwire_system(client) for name, client in clients.items()}
+
     def _client(self, pair: PairOptions | None = None, **drafting: Any) -> Client:
         pair = replace(pair or self._pair, drafting=replace(self._pair.drafting, **drafting))
         return self._connect(launch_with_progress(pair))
@@ -122,6 +137,34 @@ def _seeded(system: System) -> System:
     return lambda request: system(
         replace(request, sampling=replace(request.sampling, seed=next(seeds)))
     )
+
+
+@contextmanager
+def _release() -> Iterator[str]:
+    """Serves its default pair."""
+    ports = ["--port=0", "--draft-port=0", "--http-port=0"]
+    with TemporaryDirectory() as folder:
+        command = [release_python(Path(folder)), "-m", "draftwire_cli", "serve", *ports]
+        with (Path(folder) / "log").open("w+") as log:
+            process = subprocess.Popen([*command, "--no-prefix-cache"], cwd=folder, stderr=log)
+            try:
+                while not (ready := re.search(r"ready on (\S+)\n", Path(log.name).read_text())):
+                    if process.poll() is not None:
+                        raise RuntimeError(Path(log.name).read_text())
+                    time.sleep(1)
+                yield ready[1]
+            finally:
+                process.terminate()
+                process.wait()
+
+
+def _show_drafting_time(results: list[Figures]) -> None:
+    for each in results:
+        if each.drafted_share and each.acceptance_length and each.acceptance_length > 1:
+            accepted = each.drafted_share * (each.acceptance_length - 1)
+            print(
+                f"{each.system}: {each.step_ms['draft'] / accepted:.2f} ms of drafting for each accepted token"
+            )
 
 
 def _save_scrambled(name: str, folder: str) -> None:
@@ -162,6 +205,7 @@ def main(
         for count in concurrency or [1]:
             *_, last = measure(systems, traffic, variants.services, rounds=rounds, pace=Pace(count))
             show(last)
+            _show_drafting_time(last)
 
 
 if __name__ == "__main__":

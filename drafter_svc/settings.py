@@ -108,6 +108,8 @@ class DrafterSettings:
     lookup: LookupSettings = field(default_factory=LookupSettings)
     with_lookup: bool = True
     limits: TreeLimits = field(default_factory=TreeLimits)
+    rounds: bool = False  # the draft's weights, to the bits that suit its method
+    bits: int | None = None  # in place of those
     ports: DrafterPorts = field(default_factory=DrafterPorts)
     tls: Tls | None = None  # of its own ports
     verifier_tls: Tls | None = None
@@ -120,6 +122,8 @@ class DrafterSettings:
             has_port = port.isdecimal() and 0 < int(port) <= 65535
             if host != "unix" and not (re.fullmatch(r"[\w.-]+|\[.+\]", host) and has_port):
                 raise StartupError(f"--verifier must be HOST:PORT, not {address!r}")
+        if self.bits not in (None, 4, 5, 8):
+            raise StartupError(f"--draft-bits must be 4, 5 or 8, not {self.bits}")
         if self.is_lookup and self.model.name:
             raise StartupError(f"--method {self.method} takes no --draft-model")
         if not (self.is_lookup or self.model.name):
@@ -127,6 +131,11 @@ class DrafterSettings:
             raise StartupError(f"--method {self.method} needs {option}")
         if self.is_lookup and not self.with_lookup:
             raise StartupError("--no-lookup needs --draft-model")
+
+    def bits_for(self, method: Method) -> int | None:
+        if self.bits or method == Method.SELF:
+            return self.bits or 4
+        return (5 if method == Method.MODEL else 8) if self.rounds else None
 
     @property
     def is_lookup(self) -> bool:

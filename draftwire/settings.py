@@ -56,7 +56,9 @@ class ModelSettings:
     step_timeout: Annotated[
         float, Option("Seconds until a step is taken to hang, which ends the service.", 0.1)
     ] = 300.0
-    bits: int | None = None  # for a draft only: its matrices are rounded to 4, or on a CPU to 8
+    bits: int | None = (
+        None  # for a draft only: its matrices are rounded to 4, or on a CPU to 5 or 8
+    )
     is_beside_target: bool = False  # for a draft only: on a GPU, the fraction is then the target's
 
     def __post_init__(self) -> None:

@@ -54,9 +54,12 @@ class DraftingOptions:
         Option(help="Give a head the target's state after this many layers. Repeatable."),
     ] = None
     limits: TreeLimits = field(default_factory=TreeLimits)
-    int8_draft: Annotated[bool, Option(help="On a CPU, round the draft's weights to 8 bits.")] = (
-        True
-    )
+    int8_draft: Annotated[
+        bool, Option(help="On a CPU, round the draft's weights, to 8 bits or fewer.")
+    ] = True
+    draft_bits: Annotated[
+        int | None, Option(help="4, 5 or 8. By default 4 for self, 5 for a model, 8 for a head.")
+    ] = None
 
     def settings(
         self, draft: ModelSettings, target: ModelSettings | None, alone: Method = Method.SUFFIX
@@ -73,13 +76,15 @@ class DraftingOptions:
         )
         shortest = min(usual.min_match, longest) if self.min_match is None else self.min_match
         return DrafterSettings(
-            replace(draft, bits=8 if self.int8_draft else None),
+            draft,
             method=method,
             target=target,
             feature_layers=tuple(self.feature_layer or ()),
             lookup=LookupSettings(shortest, longest, self.lookup_memory),
             with_lookup=self.lookup,
             limits=self.limits,
+            rounds=self.int8_draft,
+            bits=self.draft_bits,
         )
 
 

@@ -71,7 +71,7 @@ class Chooser:
         if self._stored_bytes() < LEAST_BYTES:
             return too_small
         from draftwire.models.operations import Experts
-        from draftwire.weights.formats import Int4Format
+        from draftwire.weights.formats import ROUNDED
 
         model, held = self._target.model, self._target.held(self._target_settings.dtype)
         own, targets = self._card(self._settings.model), self._card(self._target_settings)
@@ -86,7 +86,8 @@ class Chooser:
             "--fixed-budget would run a copy even at a loss": self._settings.limits.fixed_budget,
         }
         found = next((text for text, holds in objections.items() if holds), None)
-        return found or self._against_holding(model.held_bytes(Int4Format(held.dtype)))
+        rounded = ROUNDED[self._settings.bits_for(Method.SELF)](held.dtype)
+        return found or self._against_holding(model.held_bytes(rounded))
 
     def _against_holding(self, size: int) -> str | None:
         """The draft may take half of what the target's weights leave."""

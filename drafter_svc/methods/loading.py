@@ -32,7 +32,8 @@ def load_drafter(settings: DrafterSettings, progress: "Progress" = lambda _: Non
     lookup = LookupDrafter(settings.lookup, settings.limits, remembers=settings.model.prefix_cache)
     if settings.is_lookup:
         return lookup
-    neural = _load_neural(settings, method, progress)
+    held = replace(settings.model, bits=settings.bits_for(method))
+    neural = _load_neural(replace(settings, model=held), method, progress)
     return WithLookup(neural, lookup) if settings.with_lookup else neural
 
 
@@ -113,8 +114,7 @@ def _load_whole(settings: DrafterSettings, method: Method, progress: "Progress")
                 return Target(target).as_neighbour()
         return Neighbour()
 
-    held = replace(settings.model, bits=4) if method == Method.SELF else settings.model
-    runner = ModelRunner(held, progress, draft=True, neighbour=neighbour)
+    runner = ModelRunner(settings.model, progress, draft=True, neighbour=neighbour)
     own = runner.checkpoint
     if target and target.tokenizer_fingerprint != own.tokenizer_fingerprint:
         if differ_only_by_added_tokens(own.tokenizer, target.tokenizer):

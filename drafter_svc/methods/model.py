@@ -63,7 +63,7 @@ class ModelDrafter(NeuralDrafter):
         return self._forward([self._span(*each) for each in by_sequence(parents)])
 
     def project(self, states: Tensor) -> Tensor:
-        return self.model.model.logits(states)
+        return self.model.passes.logits(states)
 
     def ahead(self, sequence: Sequence) -> CandidateSource | None:
         # The last tree's nodes may all have to run, and then each early tree's root.

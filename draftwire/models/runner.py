@@ -33,6 +33,7 @@ from draftwire.models.memory import (
 from draftwire.models.model import Model
 from draftwire.models.operations import Loader
 from draftwire.models.sharding import Shard
+from draftwire.models.shortcut import Shortcut
 from draftwire.sampling.settings import Sampling
 from draftwire.sampling.tree import MAX_NODES, Tree
 from draftwire.sampling.verification import Draw
@@ -193,6 +194,9 @@ class ModelRunner(Runner):
             model.set_aux_layers(self.neighbour.aux_layers)
             self.trial = self.prepare(model.forward)
             self._warm_up(self.trial)
+            self.passes: CausalModel | Shortcut = model
+            if draft and backend.device.type == "cpu" and Shortcut.may_suit(model):
+                self._try(Shortcut(model))
         if group and group.rank.index:
             self._follow(Mirror(group))
         self._mirror = group and Mirror(group)
@@ -204,12 +208,12 @@ class ModelRunner(Runner):
         if self._mirror:
             self._mirror.send("forward", spans)
         states = self.states(spans)
-        return self.model.logits(states) if len(states) else states.new_empty(0, self.vocab_size)
+        return self.passes.logits(states) if len(states) else states.new_empty(0, self.vocab_size)
 
     @torch.inference_mode()
     def states(self, spans: Sequence[Span]) -> Tensor:
         """`forward` up to the LM head. It tells no other rank, so only a draft calls it alone."""
-        states, self._aux = self.executor.run(self.model.forward, spans)
+        states, self._aux = self.executor.run(self.passes.forward, spans)
         if not len(states):
             self.backend.synchronize()  # with no result to wait for, prefills would pile up
         return states
@@ -248,6 +252,12 @@ class ModelRunner(Runner):
     @torch.inference_mode()
     def _warm_up(self, states: Tensor) -> None:
         self.backend.sampler.verify(self.model.logits(states), [Tree()], [Draw(Sampling(), 1)])
+
+    @torch.inference_mode()
+    def _try(self, shortcut: Shortcut) -> None:
+        ours, theirs = (e.logits(self.prepare(e.forward)) for e in (shortcut, self.model))
+        if torch.equal(ours, theirs):
+            self.passes = shortcut
 
     def _announce(self) -> None:
         name, layers = self._settings.name, self.model.layers

@@ -1,6 +1,8 @@
 """How a matrix is held in memory. Only the loader, the memory plan and the kernels ask."""
 
 import math
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +18,8 @@ from draftwire.weights.quantised import (
     centred,
     concatenate,
 )
+
+LEAST_HALF = 2**-24
 
 
 def held_dtype(asked: Dtype, stored: torch.dtype | None) -> torch.dtype:
@@ -62,22 +66,62 @@ class Int4Format(Format):
     matter, so that stays as it is.
     """
 
+    group_bytes = 16 + 4
+
     def held_bytes(self, shape: tuple[int, ...]) -> int:
         if _is_router(shape):
             return super().held_bytes(shape)
-        return math.prod(shape[:-1]) * -(-shape[-1] // GROUP) * (GROUP // 2 + 4)
+        return math.prod(shape[:-1]) * -(-shape[-1] // GROUP) * self.group_bytes
 
     def encode(self, weight: Matrix) -> Matrix:
-        if _is_router(weight.shape) or (isinstance(weight, Quantised) and weight.coding.bits <= 5):
+        if _is_router(weight.shape) or self._keeps(weight):
             return super().encode(weight)
         *experts, outputs, inputs = weight.shape
-        piece = 2**18 if isinstance(weight, Quantised) or weight.is_cpu else 2**25  # fits a cache
+        piece = 2**19 if isinstance(weight, Quantised) or weight.is_cpu else 2**25  # fits a cache
         step = max(1, piece // (inputs * math.prod(experts)))
-        parts = (_outputs(weight, slice(at, at + step)) for at in range(0, outputs, step))
-        return concatenate([_in_4_bits(each) for each in parts])
+
+        def encode_from(first: int) -> Quantised:
+            rows = _outputs(weight, slice(first, first + step))
+            if missing := -inputs % GROUP:
+                rows = torch.cat([rows, rows[..., -1:].repeat_interleave(missing, -1)], -1)
+            return self._round(torch.unflatten(rows, -1, (-1, GROUP))).narrow_inputs(range(inputs))
+
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            return concatenate([*threads.map(encode_from, range(0, outputs, step))])
+
+    def _keeps(self, weight: Matrix) -> bool:
+        return isinstance(weight, Quantised) and weight.coding.bits <= 5
+
+    def _round(self, groups: Tensor) -> Quantised:
+        """It may change `groups`."""
+        offsets = groups.amin(-1).half()
+        scales = ((groups.amax(-1) - offsets) / 15).half().clamp(min=LEAST_HALF)
+        codes = _codes(groups.sub_(offsets.float()[..., None]), scales, Coding(4))
+        return Quantised(Coding(4), codes, (Factor(scales, GROUP),), (Factor(offsets, GROUP),))
 
 
-ROUNDED: dict[int | None, type[Format]] = {None: Format, 8: Int8Format, 4: Int4Format}
+@dataclass(frozen=True)
+class Int5Format(Int4Format):
+    """With no offset: a group's largest weight takes the lowest code. Quantised weights stay."""
+
+    group_bytes = 20 + 2
+
+    def _keeps(self, weight: Matrix) -> bool:
+        return isinstance(weight, Quantised)
+
+    def _round(self, groups: Tensor) -> Quantised:
+        low, high = groups.amin(-1), groups.amax(-1)
+        scales = (torch.where(high > -low, high, low) / -16).half()
+        scales = scales.masked_fill(scales == 0, LEAST_HALF)
+        return Quantised(centred(5), _codes(groups, scales, centred(5)), (Factor(scales, GROUP),))
+
+
+ROUNDED: dict[int | None, type[Format]] = {
+    None: Format,
+    8: Int8Format,
+    5: Int5Format,
+    4: Int4Format,
+}
 
 
 def _is_router(shape: tuple[int, ...]) -> bool:
@@ -85,18 +129,14 @@ def _is_router(shape: tuple[int, ...]) -> bool:
 
 
 def _outputs(weight: Matrix, run: slice) -> Tensor:
+    """A copy, in fp32."""
     if isinstance(weight, Tensor):
-        return weight[..., run, :].float()
+        return weight[..., run, :].to(
+            torch.float32, copy=True, memory_format=torch.contiguous_format
+        )
     return weight.by_outputs(lambda each: each[..., run, :]).dequantise()
 
 
-def _in_4_bits(weight: Tensor) -> Quantised:
-    inputs = weight.shape[-1]
-    if missing := -inputs % GROUP:
-        weight = torch.cat([weight, weight[..., -1:].repeat_interleave(missing, -1)], -1)
-    groups = torch.unflatten(weight, -1, (-1, GROUP))
-    offsets = groups.amin(-1).half()
-    scales = ((groups.amax(-1) - offsets) / 15).half().clamp(min=2**-24)
-    steps = (groups - offsets.float()[..., None]).div_(scales.float()[..., None])
-    codes = steps.add_(0.5).clamp_(0, 15).to(torch.int8).view(torch.uint8).flatten(-2)[..., :inputs]
-    return Quantised(Coding(4), codes, (Factor(scales, GROUP),), (Factor(offsets, GROUP),))
+def _codes(groups: Tensor, scales: Tensor, coding: Coding) -> Tensor:
+    steps = groups.div_(scales.float()[..., None]).add_(coding.zero + 0.5)
+    return steps.clamp_(0, 2**coding.bits - 1).to(torch.int8).view(torch.uint8).flatten(-2)

@@ -208,8 +208,12 @@ class Quantised : public Matrix {
       const Inputs* groups = in_groups(x + first * inputs, count);
       const Destination to{out + first * stride, bias(), outputs, stride};
       parallel_for(starts.size() - 1, [&](int run) {
-        for (int panel = starts[run]; panel < starts[run + 1]; ++panel)
-          multiply(panel, groups, count, to);
+        for (int panel = starts[run]; panel < starts[run + 1]; ++panel) {
+          if (count == 1)  // as a constant, so that the sums stay in registers
+            multiply(panel, groups, std::integral_constant<int, 1>(), to);
+          else
+            multiply(panel, groups, count, to);
+        }
       });
     }
   }
@@ -299,9 +303,10 @@ class Quantised : public Matrix {
     if (Kind::kHasOffsets) decode<kSteps>(offsets_, 1, span, offsets);
   }
 
-  __attribute__((flatten)) void multiply(int panel, const Inputs* x, int rows,
-                                         const Destination& to) const {
-    Vec sums[kBlockRows * kPanelVectors];
+  template <class Count>
+  __attribute__((flatten, noinline)) void multiply(int panel, const Inputs* x, Count rows,
+                                                   const Destination& to) const {
+    Vec sums[(std::is_integral_v<Count> ? kBlockRows : 1) * kPanelVectors];
     std::fill_n(sums, rows * kPanelVectors, Vec{});
     Decoded scales, offsets;
     const auto prefetch = [](const void* from, size_t bytes) {
@@ -313,6 +318,7 @@ class Quantised : public Matrix {
       prefetch(own, factor_bytes_);
       decode_span(own, scales, offsets);
       for (int g = 0; g < std::min(kSpanGroups, groups_ - first); ++g, x += rows) {
+#pragma GCC unroll 4
         for (int v = 0; v < kPanelVectors; v += kVectors) {
           const Codes* packed = codes(own, g) + v;
           prefetch(packed, kVectors * sizeof(Codes));

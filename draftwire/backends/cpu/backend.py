@@ -51,8 +51,7 @@ class FusedKernel:
 
     def __call__(self, hidden: Tensor, angles: Angles | None, batch: CpuBatch) -> None:
         (_, cache), exchange = batch.next_attention(), _exchange(self._all_reduce, hidden)
-        rotary = angles and (angles[0].numpy()[0], angles[1].numpy()[0])
-        self._layer.apply(hidden.numpy()[0], rotary, *cache, exchange)
+        self._layer.apply(*batch.arrays_of(hidden, angles), *cache, exchange)
 
 
 def _packed_mlp(mlp: MlpParts) -> Any:

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from draftwire.backends.base import Batch, DeltaWeights, Executor, Forward, Hidden
+from draftwire.backends.base import Angles, Batch, DeltaWeights, Executor, Forward, Hidden
 from draftwire.backends.cpu import native
 from draftwire.backends.cpu.layers import as_rows
 from draftwire.backends.cpu.layout import Layout
@@ -59,7 +59,17 @@ class CpuBatch(Batch):
         self.layout = layout = Layout.of(spans)
         self._packed = layout.packed()
         self.positions = torch.from_numpy(layout.positions.astype(np.int64))
-        self.tokens = torch.tensor([token for span in spans for token in span.tokens])
+        self.tokens = torch.from_numpy(
+            np.array([e for span in spans for e in span.tokens], np.int64)
+        )
+        self._last_given: tuple[object, object] = None, None
+
+    def arrays_of(self, hidden: Tensor, angles: Angles | None) -> tuple[object, object]:
+        """For a fused layer. Most get the tensors that the one before has had."""
+        if hidden is not self._last_given[0] or angles is not self._last_given[1]:
+            rotary = angles and (angles[0].numpy()[0], angles[1].numpy()[0])
+            self._last_given, self._arrays = (hidden, angles), (hidden.numpy()[0], rotary)
+        return self._arrays
 
     def next_attention(self) -> tuple[Attention, tuple[Any, ...]]:
         """The next layer, with the kernels' arguments that say where its KV lies."""
