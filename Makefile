@@ -42,7 +42,7 @@ soak: install
 	$(BIN)/python -m tests.faults.soak $(OPTIONS)
 
 baselines: install
-	$(BIN)/python -m tests.baselines.regenerate
+	$(BIN)/python -m tests.baselines.regenerate $(OPTIONS)
 
 check: install
 	$(BIN)/ruff check .

@@ -162,9 +162,8 @@ def _show_drafting_time(results: list[Figures]) -> None:
     for each in results:
         if each.drafted_share and each.acceptance_length and each.acceptance_length > 1:
             accepted = each.drafted_share * (each.acceptance_length - 1)
-            print(
-                f"{each.system}: {each.step_ms['draft'] / accepted:.2f} ms of drafting for each accepted token"
-            )
+            time_each = each.step_ms["draft"] / accepted
+            print(f"{each.system}: {time_each:.2f} ms of drafting for each accepted token")
 
 
 def _save_scrambled(name: str, folder: str) -> None:

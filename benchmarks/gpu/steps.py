@@ -31,7 +31,7 @@ def measure(setup: Setup) -> Iterator[Figure]:
     )
     draws = [Draw(Sampling(temperature=0), context)]
 
-    def step(tree: Tree) -> Callable[[], None]:
+    def step(runner: ModelRunner, tree: Tree) -> Callable[[], None]:
         """One step that can be made again and again, after the same context."""
         table = PageTable(runner.pool)
         table.reserve(context + 1 + len(tree))
@@ -53,10 +53,14 @@ def measure(setup: Setup) -> Iterator[Figure]:
     unread = 0 if model.config.tie_word_embeddings else held.held_bytes(table.shape)
     weight_bytes = runner.weight_bytes - unread
     sample = torch.rand(min(weight_bytes, 2**31) // 4, device=gpu.device)
-    reading, plain, verifying = microseconds(gpu, repeats, sample.sum, step(Tree()), step(TREE))
+    copy = ModelRunner(ModelSettings(name, device="cuda", memory_fraction=0.1, bits=4))
+    steps = step(runner, Tree()), step(runner, TREE), step(copy, Tree())
+    reading, plain, verifying, rounded = microseconds(gpu, repeats, sample.sum, *steps)
     floor = [each * weight_bytes / sample.nbytes for each in reading]
     yield Figure("reading the weights, at the rate of a sum", floor, "us")
     yield Figure(f"plain step, after {context} tokens", plain, "us")
     yield Figure("  over reading the weights", ratios(plain, floor), "x", below=1.4)
     yield Figure(f"verify step, {len(TREE)} nodes", verifying, "us")
     yield Figure("  over a plain step", ratios(verifying, plain), "x", below=1.15)
+    yield Figure("plain step in 4 bits, as --method self has them", rounded, "us")
+    yield Figure("  over a plain step", ratios(rounded, plain), "x")

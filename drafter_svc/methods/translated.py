@@ -42,6 +42,7 @@ class TranslatedDrafter(ModelDrafter):
 
     def reserve(self, sequence: Sequence) -> bool:
         self._catch_up(sequence)
+        self.keep(sequence, ())
         return len(self.tokens_of(sequence)) < self.max_context and super().reserve(sequence)
 
     def states(self, parents: list[Parent]) -> Tensor:
@@ -92,10 +93,9 @@ class TranslatedDrafter(ModelDrafter):
         parents, spans = list[Parent](), []
         for sequence, nodes in wanted.items():
             reading, table = self._readings[sequence], self._states[sequence].table
-            reading.next_probs |= {node: {} for node in nodes}
-            # The root's row comes before those of all nodes.
-            if () in nodes:
+            if () not in reading.next_probs:  # the root runs only now, and before all other rows
                 nodes = sorted({node[:depth] for node in nodes for depth in range(len(node) + 1)})
+            reading.next_probs |= {node: {} for node in nodes}
             length = len(reading.tokens)
             if length + max(map(len, nodes)) <= self.max_context and table.reserve(
                 length + table.nodes + self._unrun(sequence, nodes)

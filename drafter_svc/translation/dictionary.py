@@ -68,7 +68,12 @@ class Dictionary:
         return b"".join(self._by_role.get(each, self._target.spell(each)) for each in tokens)
 
     def may_grow(self, text: bytes) -> bool:
-        """Whether a longer token of the target starts with this text."""
+        """Whether more text may change its first token.
+
+        It always may after half a character, and after a run of spaces, whose last may join a word.
+        """
+        if text.decode(errors="replace").endswith("\ufffd") or (text[1:] and text[-2:].isspace()):
+            return True
         at = bisect_right(self._sorted, text)
         return at < len(self._sorted) and self._sorted[at].startswith(text)
 

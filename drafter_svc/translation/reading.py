@@ -14,7 +14,7 @@ from draftwire.sampling.processors import Path
 # These shape the guesses, and so the speed. They cannot change the output.
 LEAST_SHARE = 0.003  # of a guess, for a continuation that is followed at all
 AHEAD_SHARE = 0.3  # and for one that is worth a pass
-MOST_AHEAD = 5  # tokens of the draft
+MOST_AHEAD = 8  # tokens of the draft
 UNUSUAL_CUT = 0.02  # the odds that the target cuts a text otherwise than its tokenizer would
 LONGEST_CHARACTER = 4  # bytes
 

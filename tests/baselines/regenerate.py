@@ -1,4 +1,7 @@
-"""`make baselines`: runs the acceptance tests on two instruction sets, and rewrites their file."""
+"""`make baselines`: runs the acceptance tests on two instruction sets, and rewrites their file.
+
+Its arguments go to pytest. If they pick some of the tests, the others keep their baselines.
+"""
 
 import json
 import os
@@ -15,7 +18,7 @@ from draftwire.backends.cpu.native import INSTRUCTION_SETS
 from tests.baselines import checker
 
 HEADER = "# Acceptance lengths. Written by `make baselines`: see docs/development.md.\n"
-PRECISION = "bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic"
+PRECISION = "weights as stored, unless the case rounds its draft, with fp32 arithmetic"
 # The tiny models are trained anew, so torch's own arithmetic is varied too.
 PLAIN_TORCH = {"ATEN_CPU_CAPABILITY": "default", "MKL_CBWR": "COMPATIBLE"}
 
@@ -25,7 +28,7 @@ def start(instruction_set, record):
     variables |= {"OMP_NUM_THREADS": "1"} | (PLAIN_TORCH if instruction_set == "baseline" else {})
     tests = f"{Path(__file__).with_name('test_acceptance.py')}::test_acceptance_length"
     return subprocess.Popen(
-        [sys.executable, "-m", "pytest", "-q", tests], env=os.environ | variables
+        [sys.executable, "-m", "pytest", "-q", tests, *sys.argv[1:]], env=os.environ | variables
     )
 
 
@@ -53,6 +56,7 @@ def main():
     }
     for test_id, own in figures.items():
         checker.check(baselines, test_id, min(own))
+    baselines = (checker.read() if sys.argv[1:] else {}) | baselines
     checker.FILE.write_text(HEADER + yaml.safe_dump(baselines, sort_keys=False, width=200))
 
 

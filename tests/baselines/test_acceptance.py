@@ -41,7 +41,9 @@ METHODS += ["dflash2", "dspark"]
 CASES = [f"{method}-{shape}-{kind}" for method in METHODS for shape in SHAPES for kind in SAMPLINGS]
 CASES = [case for case in CASES if not case.startswith("model-with-lookup-chain")]
 CASES += [
-    f"mtp-{e}-{way}" for e in ("qwen3.5", "deepseek") for way in ("chain-greedy", "tree-sampled")
+    f"{method}-{way}"
+    for method in ("mtp-qwen3.5", "mtp-deepseek", "model-rounded", "self", "translated")
+    for way in ("chain-greedy", "tree-sampled")
 ]
 
 
@@ -64,8 +66,20 @@ class Bench:
             lookup = {"lookup": NGRAM} if method == "ngram" else {}
             return SMALL, {"method": Method(method), **lookup}, self._chats(SMALL, EDITS)
         if method.startswith("model"):
-            prompts = self._chats(LARGER, QUESTIONS if method == "model" else EDITS)
-            return LARGER, {"draft": SMALL, "with_lookup": method != "model"}, prompts
+            options = {
+                "with_lookup": method.endswith("lookup"),
+                "rounds": method.endswith("rounded"),
+            }
+            prompts = self._chats(LARGER, EDITS if options["with_lookup"] else QUESTIONS)
+            return LARGER, {"draft": SMALL, **options}, prompts
+        if method == "self":
+            return LARGER, {"draft": LARGER, "method": Method.SELF}, self._chats(LARGER, QUESTIONS)
+        if method == "translated":
+            return (
+                SMALL,
+                {"draft": "openai-community/gpt2"},
+                self._chats(SMALL, QUESTIONS[:1] + EDITS),
+            )
         prompts = trained.texts(40, "held out", 12).tolist()
         if method.startswith("mtp"):
             return (name := trained.mtp(self._beside, method)), {"draft": name}, prompts

@@ -16,6 +16,7 @@ from draftwire.settings import ModelSettings
 from draftwire_cli.app import app
 from draftwire_cli.options import DEFAULT_DRAFT_MODEL, DraftingOptions, PairOptions
 from draftwire_cli.terminal import printable
+from tests.support import drafts
 from tests.support.models import byte_tokenizer, stock_greedy
 from tests.support.processes import FREE_PORTS
 from tests.support.services import COMMAND, draftwire
@@ -261,8 +262,8 @@ def test_a_refused_prompt_gives_one_line(address):
     assert_one_line(draftwire("generate", "a" * 3000, "--address", address), "context of 2048")
 
 
-def test_a_mismatched_tokenizer_gives_one_line(zoo):
-    models = ("--model", zoo.target, "--draft-model", zoo.model(reverse=True))
+def test_a_mismatched_tokenizer_that_cannot_be_translated_gives_one_line(zoo):
+    models = ("--model", zoo.target, "--draft-model", drafts.pard(zoo.model(reverse=True)))
     assert_one_line(draftwire("generate", "hi", *models), "tokenizer differs")
 
 
@@ -271,7 +272,15 @@ def test_only_the_default_target_gets_the_default_draft():
     draft = PairOptions(**groups).drafter().model
     assert (draft.name, draft.revision) == (DEFAULT_DRAFT_MODEL, None)
     assert PairOptions(draft_device="cuda:1", **groups).drafter().model.device == "cuda:1"
-    assert PairOptions(model="another/model", **groups).drafter().method == "suffix"
+    assert PairOptions(model="another/model", **groups).drafter().method == "auto"
+
+
+@pytest.mark.parametrize("way", [(), ("--in-process",)], ids=["two-services", "in-process"])
+def test_start_up_says_which_method_it_chose_and_why(zoo, way):
+    target = drafts.family(zoo)[0]
+    result = draftwire("generate", "hi", "--model", target, "--max-tokens", 30, *way)
+    assert result.returncode == 0, result.stderr
+    assert "drafting with --method mtp: the checkpoint has a prediction layer\n" in result.stderr
 
 
 def test_control_characters_are_spelled_out_for_a_terminal():

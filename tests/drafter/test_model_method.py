@@ -3,9 +3,15 @@
 import pytest
 import torch
 
+from drafter_svc.settings import Method
 from draftwire import Request, Sampling
+from draftwire.models.runner import ModelRunner
+from draftwire.models.shortcut import Shortcut
+from draftwire.settings import ModelSettings
+from draftwire.weights.formats import ROUNDED
+from tests.support.drafts import drafter_for
 from tests.support.lockstep import Lockstep, fixed, greedy, model_drafter
-from tests.support.models import stock_greedy
+from tests.support.models import prefill, stock_greedy, variants
 
 CHAIN = fixed(4, 1)
 
@@ -51,3 +57,30 @@ def test_a_draft_whose_logits_are_not_finite_sends_empty_trees(zoo):
     [result] = pair.run(greedy((1, 2), 9))
     assert result.tokens == stock_greedy(zoo.target, (1, 2), 9)
     assert result.usage.acceptance_length is None
+
+
+@pytest.mark.parametrize(
+    ("options", "bits"),
+    [
+        ({}, None),
+        ({"rounds": True}, 5),
+        ({"rounds": True, "bits": 8}, 8),
+        ({"method": Method.SELF}, 4),
+    ],
+    ids=str,
+)
+def test_a_draft_is_held_in_the_bits_that_suit_it(zoo, options, bits):
+    runner = drafter_for(zoo.target, zoo.draft, **options).model
+    assert runner.weight_bytes == runner.model.held_bytes(ROUNDED[bits](torch.bfloat16))
+
+
+@pytest.mark.parametrize("variant", variants(5))
+def test_a_drafts_shortcut_is_taken_only_where_it_gives_the_same_logits(zoo, variant):
+    settings = ModelSettings(zoo.model(**variants(5)[variant]))
+    draft, target = (ModelRunner(settings, draft=each) for each in (True, False))
+    plain = "llama", "mistral", "qwen2", "qwen3-yarn", "glm4", "smollm3", "qwen3-moe", "mixtral"
+    assert isinstance(draft.passes, Shortcut) == variant.startswith(plain)
+    for tokens in (range(3), range(200)):
+        assert torch.equal(
+            *(prefill(each, [*tokens], [(-1, 4), (-1, 5)]) for each in (draft, target))
+        )

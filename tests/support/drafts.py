@@ -280,6 +280,9 @@ def _family(zoo, kind, **options):
     return target, {
         "model": {"draft": near, "method": Method.MODEL},
         "model-with-lookup": {"draft": near, "method": Method.MODEL, "with_lookup": True},
+        "self": {"draft": target, "method": Method.SELF},
+        "translated": {"draft": zoo.stranger()},
+        "translated-with-lookup": {"draft": zoo.stranger(), "with_lookup": True},
         "suffix": {"method": Method.SUFFIX},
         "ngram": {"method": Method.NGRAM, "lookup": NGRAM},
         "eagle3": {"draft": head},
@@ -293,7 +296,8 @@ def _family(zoo, kind, **options):
 
 
 ALONE = ["model", "suffix", "ngram", "eagle3", "mtp", "pard", "dflash", "dflash2", "dspark"]
-METHODS = [*ALONE, "model-with-lookup", "eagle3-with-lookup"]
+ALONE += ["self", "translated"]
+METHODS = [*ALONE, "model-with-lookup", "translated-with-lookup", "eagle3-with-lookup"]
 
 
 def settings_for(target, draft="", limits=FULL_TREES, *, with_lookup=None, model=None, **options):

@@ -106,11 +106,16 @@ def config_of(family, **changes):
     return AutoConfig.for_model(family, **SHAPE | FAMILY_SHAPES.get(family, {}) | changes)
 
 
-def byte_tokenizer(*, reverse=False, template=TEMPLATE, added=(), special=()):
-    """One token for each byte, and the special token END, which only a config makes an end."""
+def byte_tokenizer(*, reverse=False, template=TEMPLATE, added=(), special=(), first=(), paired=0):
+    """One token for each byte, and the special token END, which only a config makes an end.
+
+    The `first` pieces come before those, and so many `paired` bytes merge with any that follows.
+    """
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
-    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    pairs = (one + other for one in alphabet[:paired] for other in alphabet)
+    pieces = {piece: i for i, piece in enumerate(dict.fromkeys([*first, *alphabet, *pairs]))}
+    tokenizer = Tokenizer(models.BPE(pieces, [tuple(each) for each in pieces if len(each) == 2]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not paired)
     tokenizer.decoder = decoders.ByteLevel()
     whole = PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
@@ -191,6 +196,10 @@ class Zoo:
         self._folder, self._saved = folder, {}
         self.target = self.model()
         self.draft = self.model(noise=0.02)
+
+    def stranger(self, family="llama", **changes):
+        """A model whose tokenizer cuts a tenth of the others' random text elsewhere."""
+        return self.model(family, chat=(("paired", 24),), vocab_size=25 * 256 + 1, **changes)
 
     def model(
         self, family="llama", *, noise=0.0, dtype=torch.bfloat16, reverse=False, chat=(), **changes

@@ -10,7 +10,8 @@ import pytest
 
 from tests.support.cuda import CAPABILITIES
 
-SMALLEST_SHARED_MEMORY = 99 * 1024  # for one block, on sm_86 and sm_89
+# For one block. Code for sm_80 also runs on sm_86, which has as little as sm_89.
+SHARED_MEMORY = dict.fromkeys(CAPABILITIES, 99 * 1024) | {90: 227 * 1024}
 TRITON_KERNELS = [
     "_rotate_and_store",
     "_attend_partition",
@@ -32,7 +33,7 @@ def compiled_kernels(folder, *arguments):
     for model, kernels in report.items():
         for each in kernels:
             assert each["spilled"] == 0, (model, each)
-            assert each["shared"] <= SMALLEST_SHARED_MEMORY, (model, each)
+            assert each["shared"] <= SHARED_MEMORY[arguments[0]], (model, each)
     return {model: Counter(each["kernel"] for each in own) for model, own in report.items()}
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from drafter_svc.lookup import index
 from drafter_svc.methods import candidates, neural
-from drafter_svc.settings import TreeLimits
+from drafter_svc.settings import Method, TreeLimits
 from drafter_svc.tree.ahead import Ahead
 from drafter_svc.tree.calibration import Calibration
 from draftwire import AsyncClient, Guide, Request, Sampling, Usage
@@ -212,6 +212,49 @@ async def test_a_wrongly_built_tree_fails_the_same_test(models, sample, monkeypa
     original = candidates._drawn
     monkeypatch.setattr(candidates, "_drawn", lambda *arguments: mistake(original(*arguments)))
     answers = await sample([Sampling()] * SAMPLES, right_rule=False)
+    assert not fits(answers, joint(models[0], Sampling()))
+
+
+def by_method(zoo, target, method, samplings):
+    """A translated draft has other ids for the target's four tokens, and two for pairs of them."""
+    pieces = "$", '"', "#", "!", '!"', "$$"
+    stranger = zoo.model(vocab_size=len(pieces), initializer_range=0.1, chat=(("first", pieces),))
+    draft, asked = (target, Method.SELF) if method == "self" else (stranger, None)
+    pair, requests = (
+        Lockstep(target),
+        [Request(PROMPT, max_tokens=LENGTH, sampling=e) for e in samplings],
+    )
+    pair.attach(drafter_for(target, draft, LIMITS, method=asked))
+    results = [e for at in range(0, len(requests), 50) for e in pair.run(*requests[at : at + 50])]
+    usage = sum((each.usage for each in results), Usage())
+    assert usage.drafted_steps >= len(results)
+    return [each.tokens for each in results], usage.accepted_tokens / usage.draft_tokens
+
+
+@pytest.mark.parametrize("is_seeded", [False, True], ids=["unseeded", "seeded"])
+@pytest.mark.parametrize("method", ["self", "translated"])
+def test_a_copy_in_4_bits_and_a_translated_draft_give_it_too(zoo, models, method, is_seeded):
+    samplings = [replace(FILTERED, seed=e if is_seeded else None) for e in range(SAMPLES)]
+    answers, accepted = by_method(zoo, models[0], method, samplings)
+    assert 0.1 < accepted < 0.9
+    assert fits(answers, joint(models[0], FILTERED))
+
+
+@pytest.mark.parametrize("mistake", [top_k_tested_as_drawn, scored_by_their_own_tokens])
+def test_a_copy_in_4_bits_with_a_wrongly_built_tree_fails_it(zoo, models, monkeypatch, mistake):
+    original = candidates._drawn
+    monkeypatch.setattr(candidates, "_drawn", lambda *arguments: mistake(original(*arguments)))
+    answers, _ = by_method(zoo, models[0], "self", [Sampling()] * SAMPLES)
+    assert not fits(answers, joint(models[0], Sampling()))
+
+
+def test_translated_guesses_that_are_tested_as_drawn_fail_it(zoo, models, monkeypatch):
+    def as_drawn(*arguments, **options):
+        chosen = candidates.candidates_from(*arguments, **options)
+        return [e._replace(drawn_from=dict(zip(e.tokens, e.chances, strict=True))) for e in chosen]
+
+    monkeypatch.setattr(neural, "candidates_from", as_drawn)
+    answers, _ = by_method(zoo, models[0], "translated", [Sampling()] * SAMPLES)
     assert not fits(answers, joint(models[0], Sampling()))
 
 

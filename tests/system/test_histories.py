@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 from itertools import count
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drafter_svc.methods.model import ModelDrafter
+from drafter_svc.methods.translated import TranslatedDrafter
 from draftwire import Request, Sampling
 from draftwire.cache.pages import PageTable
 from draftwire.cache.span import NO_STATE
@@ -20,15 +22,16 @@ from tests.support.lockstep import Lockstep, UnrulyDrafter, fixed, greedy
 from tests.support.models import SPECIAL_CACHES, is_all_returned, pools_of, scarce_pool
 
 CONTEXT = 80
+FAVOURED = dict.fromkeys((1, 2, 40, 130), 50)
 SAMPLINGS = [Sampling(temperature=0), Sampling(seed=3, top_p=0.9), Sampling(temperature=0.5)]
 
 
 class Audited:
     """Checks that every root's final states are those of a fresh prefill of its sequence."""
 
-    def __init__(self, name):
+    def __init__(self, name, **options):
         self.runner, self.fresh = (
-            ModelRunner(ModelSettings(name, max_context=CONTEXT, prefix_cache=cached))
+            ModelRunner(ModelSettings(name, max_context=CONTEXT, prefix_cache=cached, **options))
             for cached in (True, False)
         )
         self._states, self.runner.states = self.runner.states, self._audit
@@ -64,8 +67,12 @@ class Audited:
             assert sorted([*held, *pool.free, *pool.idle]) == list(range(pool.size))
 
 
-def pair_of(zoo, family):
-    return [Audited(zoo.model(family, noise=noise)) for noise in (0.0, 0.02)]
+def pair_of(zoo, family, method="model"):
+    target = zoo.model(family)
+    if method == "self":
+        return Audited(target), Audited(target, bits=4)
+    draft = zoo.stranger(family) if method == "translated" else zoo.model(family, noise=0.02)
+    return Audited(target), Audited(draft)
 
 
 class Steered:
@@ -93,11 +100,18 @@ class History:
         target.runner.prefill_chunk = rng.choice([3, 16, 64])
         self.pair = Lockstep(target.runner, max_batch=4, overlap=rng.random() < 0.5)
         draft.runner.prefill_chunk = rng.choice([3, 16, 64])
-        method = ModelDrafter(draft.runner, limits)
+        # A translated draft is right only where a few tokens are favoured.
+        own, self._bias = target.runner.checkpoint, {}
+        if own.tokenizer_fingerprint == draft.runner.checkpoint.tokenizer_fingerprint:
+            method = ModelDrafter(draft.runner, limits)
+        else:
+            method, self._bias = TranslatedDrafter(draft.runner, limits, own), FAVOURED
         self.attach = lambda: self.pair.attach(method, max_nodes=limits.nodes)
         self.drafter = self.attach()
         target.holders = lambda: {s.table: s.tokens for s in self.pair.engine.scheduler.running}
-        draft.holders = lambda: {state.table: s.tokens for s, state in method._states.items()}
+        draft.holders = lambda: {
+            state.table: method.tokens_of(s) for s, state in method._states.items()
+        }
 
     def submit(self):
         prompt = self.rng.choices(range(259), k=self.rng.randint(1, 40))
@@ -105,7 +119,9 @@ class History:
             earlier = self.rng.choice(self.results)[1].sequence.tokens
             prompt = (earlier + prompt)[: self.rng.randint(1, CONTEXT - 1)]
         length, sampling = self.rng.randint(1, 50), self.rng.choice(SAMPLINGS)
-        request = Request(prompt, max_tokens=length, sampling=sampling)
+        request = Request(
+            prompt, max_tokens=length, sampling=replace(sampling, logit_bias=self._bias)
+        )
         self.results.append((request, self.pair.submit(request)))
 
     def cancel(self):
@@ -126,11 +142,22 @@ class History:
         self.rng.choices(list(weights), list(weights.values()))[0]()
 
 
-@pytest.mark.parametrize("family", ["llama", *SPECIAL_CACHES])
-def test_no_page_leaks_and_rollback_leaves_the_logits_of_a_fresh_prefill(zoo, family):
-    (target, draft), seen = pair_of(zoo, family), Counter()
+@pytest.mark.parametrize(
+    ("family", "method", "examples"),
+    [
+        ("llama", "model", 60),
+        *((each, "model", 20 if each == "qwen3_5_text" else 6) for each in SPECIAL_CACHES),
+        ("llama", "self", 30),
+        ("llama", "translated", 20),
+        ("qwen3_5_text", "translated", 6),
+    ],
+)
+def test_no_page_leaks_and_rollback_leaves_the_logits_of_a_fresh_prefill(
+    zoo, family, method, examples
+):
+    (target, draft), seen = pair_of(zoo, family, method), Counter()
 
-    @settings(max_examples={"llama": 60, "qwen3_5_text": 20}.get(family, 6))
+    @settings(max_examples=examples)
     @given(st.integers())
     def check(seed):
         history = History(target, draft, random.Random(seed))

@@ -58,6 +58,7 @@ async def test_the_counts_are_those_of_the_answers(zoo, monkeypatch):
     for phase, count in (phases | {"verify": usage.steps, "rollback": usage.steps}).items():
         assert total("draftwire_step_duration_seconds_count", phase=phase) == count
     assert total("draftwire_drafters") == 1
+    assert total("draftwire_spec_decode_gain") == pytest.approx(loops[0].drafters.gain.ratio)
     assert total("draftwire_kv_pages", state="held") == 0
     assert total("draftwire_kv_pages", state="cached") == 6
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from draftwire.backends.cuda.gpu import Gpu
 from draftwire.backends.cuda.jit import jit, tl, triton
 from draftwire.backends.cuda.packing import SPLIT_STEP, Packer, PaddedBatch
-from draftwire.backends.cuda.prefill import attend_prefill, prefill_blocks
+from draftwire.backends.cuda.prefill import HOPPER, attend_prefill, prefill_blocks
 from draftwire.backends.cuda.softmax import (
     NOTHING,
     Heads,
@@ -45,6 +45,7 @@ def packer_for(layers: Sequence[Attention], dtype: torch.dtype, gpu: Gpu, **size
         tile_rows=rows,
         spare_partitions=max(1, programs // min(each.programs for each in shapes)),
         prefill_tile=(prefill_rows, slots),
+        generation=gpu.generation,
         window=max(windows) if all(windows) else 0,
         **sizes,
     )
@@ -78,7 +79,7 @@ def attend(
         HEADS=heads.constants(),
         TILE_ROWS=batch.tile_rows,
         BLOCK_QUERIES=block_for(batch.tile_rows * heads.group),
-        BLOCK_SLOTS=32 if light else 16,
+        BLOCK_SLOTS=(64 if batch.generation == HOPPER else 32) if light else 16,
         num_warps=4 if light and heads.dim > 64 else 8,  # with 4, small heads spill on sm_120
         num_stages=3 if light else 1,
         maxnreg=255,  # left to itself, ptxas takes fewer on sm_100, and spills

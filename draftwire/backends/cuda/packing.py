@@ -81,6 +81,7 @@ class PaddedBatch(NamedTuple):
     heap: Tensor  # the rows that need logits, and then page tables and branches
     tile_rows: int
     prefill_tile: tuple[int, int]  # its rows, and the slots that it reads at once
+    generation: int  # of the GPU
     windowed: "PaddedBatch | None" = None  # the same, with the window's pages
     owners: Tensor | None = None  # each row's scan; only the window's view has these two
     scans: Scans | None = None
@@ -101,6 +102,7 @@ class Packer:
     tile_rows: int
     spare_partitions: int  # for splitting, beyond one for each tile
     prefill_tile: tuple[int, int]
+    generation: int = 0
     window: int = 0  # the widest of any layer; 0 if one sees all
     prefill_rows: int = PREFILL_ROWS  # so many committed rows of a span go into prefill tiles
     has_window_pages: bool = False
@@ -129,7 +131,7 @@ class Packer:
             part.view(columns, _aligned(length))[:, :length]
             for part, (columns, length) in zip(parts, self._shapes(bucket), strict=True)
         )
-        sizes = self.tile_rows, self.prefill_tile
+        sizes = self.tile_rows, self.prefill_tile, self.generation
         batch = PaddedBatch(
             Rows(*rows), Partitions(*partitions), PrefillTiles(*tiles), heap, *sizes
         )

@@ -10,9 +10,12 @@ from draftwire.backends.cuda.softmax import (
     block_for,
     fold,
     head_cache,
+    is_light,
     load_queries,
     start_softmax,
 )
+
+HOPPER = 9  # the generation that has been timed, and whose shared memory holds more
 
 
 def prefill_blocks(head_dim: int, dtype: torch.dtype, generation: int) -> tuple[int, int]:
@@ -21,7 +24,7 @@ def prefill_blocks(head_dim: int, dtype: torch.dtype, generation: int) -> tuple[
         return 16, 16
     if head_dim > 128:
         return 64, 32
-    return 128, 64 if head_dim <= 64 else {8: 32, 9: 64, 10: 32}.get(generation, 16)
+    return 128, 64 if head_dim <= 64 else {8: 32, HOPPER: 64, 10: 32}.get(generation, 16)
 
 
 def attend_prefill(
@@ -35,6 +38,8 @@ def attend_prefill(
 ) -> None:
     """Writes those rows of `out`. `scores` is the scale and the cap in base 2, and the window."""
     tile_rows, block_slots = batch.prefill_tile
+    # Looking a page up takes stages of its own, so with fewer the keys are not loaded ahead.
+    stages = 5 if batch.generation == HOPPER and is_light(heads.dim, qkv.dtype) else 2
     _attend_prefill[len(batch.prefill_tiles.first_rows), heads.programs](
         qkv,
         cache[0],
@@ -49,7 +54,7 @@ def attend_prefill(
         BLOCK_QUERIES=block_for(tile_rows * heads.group),
         BLOCK_SLOTS=block_slots,
         num_warps=8,
-        num_stages=2 if qkv.dtype.itemsize == 2 else 1,
+        num_stages=stages if qkv.dtype.itemsize == 2 else 1,
         maxnreg=255,
     )
 

@@ -18,11 +18,11 @@ from draftwire.backends.cuda.jit import jit, jit_for_any, tl, triton
 from draftwire.weights.quantised import GROUP, Factor, Quantised
 
 BLOCK_INPUTS = 64
-FEW_ROWS = 128
+FEW_ROWS = 96
 SLAB = 4096  # outputs
 NUMBERS = driver.FORMATS | {torch.int8: "Int8", torch.float8_e8m0fnu: "Exponent"}
 # For so many rows at once: a block's tiles of outputs, its warps, and the blocks at once.
-BLOCKS = {8: (2, 4, 4), 16: (2, 4, 3), 32: (2, 4, 2)}
+BLOCKS = {8: (1, 8, 3), 16: (2, 8, 2), 32: (2, 8, 1)}
 
 
 class Groups(NamedTuple):

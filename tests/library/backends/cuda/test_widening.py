@@ -37,7 +37,7 @@ def test_a_product_is_that_of_the_dequantised_weights(backend, layout, dtype, mo
     tokens = torch.tensor([36, 0])
     assert torch.equal(linear.rows(backend.upload(tokens)).cpu(), wide[tokens])
     monkeypatch.setattr(quantised, "SLAB", 32)
-    for rows in (1, 33, FEW_ROWS + 1):
+    for rows in (1, *[16] * (backend.device.type == "cuda"), 33, FEW_ROWS + 1):
         x = torch.randn(rows, 301).to(dtype)
         assert_close(linear(backend.upload(x)), reference.linear(x.double(), wide, bias))
 
