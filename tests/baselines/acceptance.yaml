@@ -251,3 +251,39 @@ tests/baselines/test_acceptance.py::test_acceptance_length[dspark-tree-sampled]:
   spread: 0.0
   hardware: AMD EPYC, with the avx2 and baseline builds
   precision: bf16 weights for SmolLM2 and fp32 for the tiny models, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[model-rounded-chain-greedy]:
+  reference: 3.062
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx2 and baseline builds
+  precision: weights as stored, unless the case rounds its draft, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[self-chain-greedy]:
+  reference: 3.2
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx2 and baseline builds
+  precision: weights as stored, unless the case rounds its draft, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[translated-chain-greedy]:
+  reference: 2.091
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx2 and baseline builds
+  precision: weights as stored, unless the case rounds its draft, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[translated-tree-sampled]:
+  reference: 1.971
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx2 and baseline builds
+  precision: weights as stored, unless the case rounds its draft, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[model-rounded-tree-seeded]:
+  reference: 3.0
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx2 and baseline builds
+  precision: weights as stored, unless the case rounds its draft, with fp32 arithmetic
+tests/baselines/test_acceptance.py::test_acceptance_length[self-tree-seeded]:
+  reference: 3.583
+  runs: 2
+  spread: 0.0
+  hardware: AMD EPYC, with the avx2 and baseline builds
+  precision: weights as stored, unless the case rounds its draft, with fp32 arithmetic

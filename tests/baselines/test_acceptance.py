@@ -30,6 +30,7 @@ from verifier_svc.api.prompts import encode_prompt
 SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 SHAPES = {"chain": fixed(3, 1), "tree": fixed(3, 2, 5)}
 SAMPLINGS = {"greedy": Sampling(temperature=0), "sampled": Sampling(temperature=0.7)}
+SEEDED = Sampling(temperature=0.7, seed=0)
 NOTICE = "The ferry leaves the north pier at nine, and the ferry returns to the north pier at five."
 QUESTIONS = ["Why do leaves fall in autumn?", "Write a Python function that sums a list."]
 EDITS = [
@@ -42,8 +43,12 @@ CASES = [f"{method}-{shape}-{kind}" for method in METHODS for shape in SHAPES fo
 CASES = [case for case in CASES if not case.startswith("model-with-lookup-chain")]
 CASES += [
     f"{method}-{way}"
-    for method in ("mtp-qwen3.5", "mtp-deepseek", "model-rounded", "self", "translated")
+    for method in ("mtp-qwen3.5", "mtp-deepseek", "translated")
     for way in ("chain-greedy", "tree-sampled")
+]
+# The builds round a draft's inputs a little differently, which would change an unseeded answer.
+CASES += [
+    f"{e}-{way}" for e in ("model-rounded", "self") for way in ("chain-greedy", "tree-seeded")
 ]
 
 
@@ -106,7 +111,7 @@ class Bench:
 
     def measure(self, case, **options):
         method, shape, kind = case.rsplit("-", 2)
-        return self.usage(method, SHAPES[shape], SAMPLINGS[kind], **options)
+        return self.usage(method, SHAPES[shape], SAMPLINGS.get(kind, SEEDED), **options)
 
 
 @pytest.fixture(scope="module")

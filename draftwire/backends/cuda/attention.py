@@ -168,9 +168,10 @@ def _attend_partition(
     # A node sees the nodes of its own branch, which lists them by their distance from it.
     branch = heap + tl.load(branch_starts + row, live, 0)
     longest = tl.max(reach)
-    for block in range(tl.maximum(start, committed), end, BLOCK_SLOTS):
-        slots = block + tl.arange(0, BLOCK_SLOTS)
-        on_branch = tl.zeros([BLOCK_QUERIES, BLOCK_SLOTS], tl.int1)
+    BLOCK_NODES: tl.constexpr = min(32, BLOCK_SLOTS)  # more would spill
+    for block in range(tl.maximum(start, committed), end, BLOCK_NODES):
+        slots = block + tl.arange(0, BLOCK_NODES)
+        on_branch = tl.zeros([BLOCK_QUERIES, BLOCK_NODES], tl.int1)
         for distance in range(longest):
             on_branch |= tl.load(branch + distance, distance < reach, -1)[:, None] == slots[None, :]
         if VISIBILITY == "BLOCK":

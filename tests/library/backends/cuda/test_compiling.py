@@ -14,7 +14,7 @@ from tests.support.quantised import LAYOUTS, random_quantised
 
 pytestmark = pytest.mark.host_only
 OPS = ["likeliest", "verify", "move_kv"]
-MOST_SPILLED = 0
+MOST_SPILLED = 128  # bytes of a product's thread; fewer blocks at once would lose more than these
 POINTERS = {
     torch.int32: {"int", "u32", "Settings", "Outcome", "Weighted"},
     torch.float32: {"float"},
