@@ -8,15 +8,14 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-import psutil
-
 from drafter_svc.settings import DrafterSettings, Method
 from draftwire.cache.plan import CachePlan
 from draftwire.cache.span import pages_for
 from draftwire.errors import StartupError
 from draftwire.models.memory import HOST_OVERHEAD, PAIR_OVERHEAD
+from draftwire.serving.cgroups import available_memory
 from draftwire.settings import MEMORY_FRACTION, ModelSettings, gpu_index
-from draftwire.weights.repository import INDEX, WEIGHTS, Repository
+from draftwire.weights.repository import INDEX, WEIGHTS, Progress, Repository
 
 if TYPE_CHECKING:
     from drafter_svc.methods.heads.target import Target
@@ -29,17 +28,18 @@ GPU_FRACTION = 0.8  # about what a target's cache takes by default, beside a dra
 
 REASONS = {
     Method.MTP: "the checkpoint has a prediction layer",
-    Method.SELF: "a copy of the target in 4 bits fits in memory, and is much quicker to run",
+    Method.SELF: "a rounded copy of the target fits in memory, and is much quicker to run",
 }
 
 
 class Chooser:
     """Make it before anything else loads, since it notes how much memory is free."""
 
-    def __init__(self, settings: DrafterSettings) -> None:
+    def __init__(self, settings: DrafterSettings, progress: Progress) -> None:
         assert settings.target, "the settings require one"
         self._settings, self._target_settings = settings, settings.target
-        self._free_on_host = psutil.virtual_memory().available
+        self._progress = progress
+        self._free_on_host = available_memory()
 
     def settings_for(self, method: Method) -> DrafterSettings:
         """Raises StartupError with the reason, if the method does not suit the target."""
@@ -60,7 +60,7 @@ class Chooser:
             return "the checkpoint has no prediction layer"
         from drafter_svc.methods.heads.prediction import is_for_mtp
 
-        if not is_for_mtp(self._settings, self._repository, lambda _: None):
+        if not is_for_mtp(self._settings, self._repository, self._progress):
             return "the checkpoint has no prediction layer"
         model, held = self._target.model, self._target.held(self._target_settings.dtype)
         tables = 2 * held.held_bytes(model.embedding.held_shape)
@@ -83,6 +83,7 @@ class Chooser:
             ),
             "a copy on a CPU is slower than its target on a GPU": targets and not own,
             "this GPU's memory is so fast that 4 bits save too little": own and own.has_hbm,
+            "a GPU rounds only to 4 bits": own and self._settings.bits not in (None, 4),
             "--fixed-budget would run a copy even at a loss": self._settings.limits.fixed_budget,
         }
         found = next((text for text, holds in objections.items() if holds), None)
@@ -117,7 +118,7 @@ class Chooser:
             else fits(self._free_on_host)
         ):
             return None
-        return f"its {size / 1e9:.1f} GB would leave too little memory for the target's KV"
+        return f"its {size / 1e9:.1f} GB would leave too little memory, if the target is here too"
 
     def _stored_bytes(self) -> float:
         """Infinite if only a download would tell."""
@@ -136,7 +137,9 @@ class Chooser:
 
     @cached_property
     def _repository(self) -> Repository:
-        return Repository(self._target_settings.name, self._target_settings.revision)
+        return Repository(
+            self._target_settings.name, self._target_settings.revision, self._progress
+        )
 
     @cached_property
     def _target(self) -> "Target":

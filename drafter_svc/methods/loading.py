@@ -41,12 +41,14 @@ def load_best(settings: DrafterSettings, progress: "Progress") -> tuple[Drafter,
     """For --method auto. Also gives the method that it took, and why."""
     from drafter_svc.methods.default import REASONS, Chooser
 
-    chooser, objections = Chooser(settings), []
+    chooser, objections = Chooser(settings, progress), []
     for method, reason in REASONS.items():
         try:
             return load_drafter(chooser.settings_for(method), progress), method, reason
         except StartupError as error:
             objections.append(f"not {method}, as {error}")
+    if not settings.with_lookup:
+        raise StartupError(f"--no-lookup leaves no way to draft: {'; '.join(objections)}")
     lookup = replace(settings, method=Method.SUFFIX, model=replace(settings.model, name=""))
     return load_drafter(lookup), Method.SUFFIX, "; ".join(objections)
 
@@ -105,8 +107,10 @@ def _load_whole(settings: DrafterSettings, method: Method, progress: "Progress")
     from draftwire.weights.checkpoint import Checkpoint
 
     target = None
-    with suppress(StartupError):
-        target = settings.target and Checkpoint(settings.target.name, settings.target.revision)
+    try:
+        target = (named := settings.target) and Checkpoint(named.name, named.revision, progress)
+    except StartupError as error:
+        log.warning("the draft's tokenizer is taken to be the target's: %s", error)
 
     def neighbour(_: ModelRunner) -> Neighbour:
         with suppress(StartupError):

@@ -113,11 +113,20 @@ class ModelDrafter(NeuralDrafter):
         return token if token < self.model.vocab_size else 0
 
     def _span(self, sequence: Sequence, paths: list[Path]) -> Span:
+        """Nothing of a tree has run if it was drafted ahead, or by lookup."""
+        return self._extend(
+            sequence, [*sorted(self._unrun_above(sequence, paths)), *paths], len(paths)
+        )
+
+    def _unrun_above(self, sequence: Sequence, paths: list[Path]) -> set[Path]:
+        above = {path[:depth] for path in paths for depth in range(1, len(path))}
+        return above - self._states[sequence].cached.keys()
+
+    def _extend(self, sequence: Sequence, paths: list[Path], logit_rows: int) -> Span:
+        """Parents come before their children."""
         table, cached = self._states[sequence].table, self._states[sequence].cached
-        # Nothing of a tree is cached if it was drafted ahead, or by lookup.
-        above = {path[:depth] for path in paths for depth in range(1, len(path))} - cached.keys()
         nodes: list[tuple[int, int]] = []
-        for path in filter(None, (*sorted(above), *paths)):
+        for path in filter(None, paths):
             cached[path] = table.nodes + len(nodes)
             nodes.append((cached.get(path[:-1], ROOT), self._known(path[-1])))
-        return table.extend(self._pending(sequence), nodes, logit_rows=len(paths))
+        return table.extend(self._pending(sequence), nodes, logit_rows=logit_rows)

@@ -53,8 +53,8 @@ class TranslatedDrafter(ModelDrafter):
             needs_a_pass = False
             for sequence, paths in by_sequence(parents):
                 guesses += (own := [self._readings[sequence].guess(path) for path in paths])
-                if nodes := {node for each in own for node in each.wanted}:
-                    wanted[sequence] = sorted(nodes)
+                if nodes := [node for each in own for node in each.wanted]:
+                    wanted[sequence] = nodes
                 needs_a_pass |= any(e.wanted for e in own if e is own[0] or not e.chances)
             if not needs_a_pass:
                 return self._rows_of(guesses)
@@ -91,17 +91,17 @@ class TranslatedDrafter(ModelDrafter):
     def _run(self, wanted: dict[Sequence, list[Path]]) -> None:
         """One pass. A node for which there is no room foretells nothing."""
         parents, spans = list[Parent](), []
-        for sequence, nodes in wanted.items():
+        for sequence, own in wanted.items():
             reading, table = self._readings[sequence], self._states[sequence].table
-            if () not in reading.next_probs:  # the root runs only now, and before all other rows
-                nodes = sorted({node[:depth] for node in nodes for depth in range(len(node) + 1)})
+            # The root runs only once, so its row is taken then.
+            root = {()} - reading.next_probs.keys()
+            nodes = sorted({*root, *self._unrun_above(sequence, own), *own})
             reading.next_probs |= {node: {} for node in nodes}
             length = len(reading.tokens)
-            if length + max(map(len, nodes)) <= self.max_context and table.reserve(
-                length + table.nodes + self._unrun(sequence, nodes)
-            ):
+            fits = length + max(map(len, nodes)) <= self.max_context
+            if fits and table.reserve(length + table.nodes + len(nodes)):
                 parents += [(sequence, node) for node in nodes]
-                spans.append(self._span(sequence, nodes))
+                spans.append(self._extend(sequence, nodes, len(nodes)))
         if not spans:
             return
         found = Likeliest.of(
@@ -113,10 +113,6 @@ class TranslatedDrafter(ModelDrafter):
             self._readings[sequence].next_probs[node] = {
                 t: p for t, p in zip(tokens, probs, strict=True) if p
             }
-
-    def _unrun(self, sequence: Sequence, nodes: list[Path]) -> int:
-        above = {node[:depth] for node in nodes for depth in range(1, len(node))}
-        return len(nodes) + len(above - self._states[sequence].cached.keys())
 
     def _rows_of(self, guesses: list[Guess]) -> Tensor:
         places, logits = [], []

@@ -10,7 +10,7 @@ from drafter_svc.settings import TreeLimits
 from draftwire.sampling.processors import Path
 from draftwire.sampling.tree import ROOT, Proposal, Tree
 
-LIKELY_CHILD = 0.8  # the share of a node's score that its best child may be hoped to keep
+LIKELY_CHILD = 0.8  # the share of a node's score that any draft's best child may be hoped to keep
 ROW_SHARE = 0.25  # what one more node adds to the price of a pass that runs anyway
 
 
@@ -55,8 +55,11 @@ class TreeBuilder:
     sampling exact. The same must hold for every choice of what to expand.
     """
 
-    def __init__(self, limits: TreeLimits, prices: Sequence[float], root: Path = ()) -> None:
-        self._limits, self._prices = limits, prices
+    def __init__(
+        self, limits: TreeLimits, prices: Sequence[float], root: Path = (), hit_rate: float = 0
+    ) -> None:
+        """`hit_rate` is how often the draft's best child has been right."""
+        self._limits, self._prices, self._hope = limits, prices, max(LIKELY_CHILD, hit_rate)
         self._best: list[Node] = []  # by falling score, and in draw order among equals
         self._unranked: list[Node] = []
         self._depth = 0
@@ -82,7 +85,7 @@ class TreeBuilder:
         # A child ranks after its parent.
         for node, price in zip(self._best, self._prices[1:], strict=False):
             if len(node.path) - len(self.root.path) == self._depth:
-                hope = LIKELY_CHILD * node.score if pass_price else node.score
+                hope = self._hope * node.score if pass_price else node.score
                 if hope < price + pass_price * (ROW_SHARE if level else 1):
                     break
                 level.append(node)

@@ -29,6 +29,7 @@ class Calibration:
         self._surprises = defaultdict[Kind, float](float)
         self._disputes = defaultdict[Kind, float](float)
         self.pass_seconds = 0.0  # for each sequence in it
+        self.hit_rate, self._tested = 0.0, 0  # of a model's first candidates
 
     def chances(self, candidates: Candidates, sampling: Sampling, count: int) -> list[float]:
         return [
@@ -50,6 +51,10 @@ class Calibration:
             kind, surprise = _hint_kind(hint), (hint.token == token) - hint.draft_prob
             self._surprises[kind] = MEMORY * self._surprises[kind] + surprise
             self._disputes[kind] = MEMORY * self._disputes[kind] + 1 - hint.draft_prob
+        if count and candidates.tokens and candidates.source is None:
+            self._tested += 1
+            weight = max(1 / self._tested, 1 - MEMORY)
+            self.hit_rate += weight * ((candidates.tokens[0] == token) - self.hit_rate)
         kinds = _kinds(candidates, sampling, max(count, RANKS))
         for rank, (own, (kind, chance)) in enumerate(zip(candidates.tokens, kinds, strict=False)):
             if rank < count:

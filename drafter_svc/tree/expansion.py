@@ -55,9 +55,9 @@ def new_builder(limits: TreeLimits, sequence: Sequence, root: Path) -> TreeBuild
     least, budget = limits.min_score, sequence.budget
     if sequence.prices:
         prices = [max(least, price) for price in sequence.prices.nodes[:budget]]
-    else:
-        prices = [0, *[least] * (budget - 1)]  # the first node's pass has been paid for
-    return TreeBuilder(limits, prices, root)
+        return TreeBuilder(limits, prices, root, sequence.calibration.hit_rate)
+    # The first node's pass has been paid for.
+    return TreeBuilder(limits, [0, *[least] * (budget - 1)], root)
 
 
 def find_candidates(method: CandidateSource, parents: list[Parent]) -> list[Candidates]:

@@ -12,7 +12,9 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 from draftwire import DraftwireError, Request
 from draftwire.settings import ModelSettings
+from draftwire.weights.checkpoint import Checkpoint
 from draftwire_cli.bench.systems import Answer, System
+from draftwire_cli.terminal import console
 from draftwire_cli.timing import Stopwatch
 
 SAMPLING = "temperature", "top_k", "top_p", "min_p"
@@ -34,7 +36,9 @@ class TransformersPeer:
         self._target = load(target)
         self._prefilled: dict[tuple[object, ...], DynamicCache] = {}
         self.systems: dict[str, System] = {f"transformers {dtype} plain": self._answer}
-        if draft:
+        if draft and _vocabulary(draft) != _vocabulary(target):
+            console.print("transformers is timed with no assistant, as the tokenizers differ")
+        elif draft:
             assistant = load(draft)
             self.systems[f"transformers {dtype} assisted"] = lambda request: self._answer(
                 request, assistant_model=assistant
@@ -83,6 +87,10 @@ class TransformersPeer:
                 with _Fp32Products():
                     self._generate(prompt[:-1], cache, max_new_tokens=1)
         return copy.deepcopy(self._prefilled[prompt])
+
+
+def _vocabulary(model: ModelSettings) -> str:
+    return Checkpoint(model.name, model.revision).tokenizer_fingerprint
 
 
 def _skip_cached(_: Any, __: Any, inputs: dict[str, Any], *, cached: int) -> None:

@@ -13,26 +13,14 @@
 
 namespace draftwire {
 
-inline std::shared_ptr<void> map_memory(size_t bytes) {
+// The memory is zeroed.
+inline std::shared_ptr<void> allocate(size_t bytes) {
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) throw std::bad_alloc();
 #ifdef MADV_HUGEPAGE
   madvise(memory, bytes, MADV_HUGEPAGE);
 #endif
   return {memory, [bytes](void* mapped) { munmap(mapped, bytes); }};
-}
-
-// The memory is zeroed. Small matrices share blocks, or else they would get no huge pages.
-inline std::shared_ptr<void> allocate(size_t bytes) {
-  constexpr size_t kBlock = 64 << 20, kAlignment = 4096;
-  if (bytes > kBlock / 4) return map_memory(bytes);
-  thread_local std::weak_ptr<void> last;
-  thread_local size_t used;
-  std::shared_ptr<void> block = last.lock();
-  if (!block || used + bytes > kBlock) last = block = map_memory(kBlock), used = 0;
-  char* own = static_cast<char*>(block.get()) + used;
-  used += (bytes + kAlignment - 1) / kAlignment * kAlignment;
-  return {block, own};
 }
 
 // Cuts the panels into runs that shrink towards the end: long runs stream well, and short ones

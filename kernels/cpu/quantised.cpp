@@ -18,7 +18,8 @@ constexpr int kSpan = 256, kSpanGroups = kSpan / kGroup;
 constexpr int kVectors = kRegisters / 16;  // those of a group whose codes are unpacked at once
 constexpr int kTileRows = 4;               // several hide the latency of a row's sums
 constexpr int kBlockRows = 48;             // the rows that share one read of the weights
-constexpr int kPrefetchBytes = 4096, kLine = 64;
+constexpr int kFewRows = 3;  // with so few, memory binds, and a core needs two streams to draw it
+constexpr int kPrefetchBytes = 2048, kLine = 64;
 
 // A span's scales or offsets, for each group or half of one.
 using Decoded = Vec[2 * kSpanGroups][kPanelVectors];
@@ -208,12 +209,16 @@ class Quantised : public Matrix {
       const Inputs* groups = in_groups(x + first * inputs, count);
       const Destination to{out + first * stride, bias(), outputs, stride};
       parallel_for(starts.size() - 1, [&](int run) {
-        for (int panel = starts[run]; panel < starts[run + 1]; ++panel) {
+        const int start = starts[run], end = starts[run + 1];
+        const int half = count <= kFewRows ? (end - start) / 2 : 0;
+        for (int panel = start; panel < start + half; ++panel) {
           if (count == 1)  // as a constant, so that the sums stay in registers
-            multiply(panel, groups, std::integral_constant<int, 1>(), to);
+            multiply<2>(panel, half, groups, std::integral_constant<int, 1>(), to);
           else
-            multiply(panel, groups, count, to);
+            multiply<2>(panel, half, groups, count, to);
         }
+        for (int panel = start + 2 * half; panel < end; ++panel)
+          multiply<1>(panel, 0, groups, count, to);
       });
     }
   }
@@ -303,31 +308,41 @@ class Quantised : public Matrix {
     if (Kind::kHasOffsets) decode<kSteps>(offsets_, 1, span, offsets);
   }
 
-  template <class Count>
-  __attribute__((flatten, noinline)) void multiply(int panel, const Inputs* x, Count rows,
-                                                   const Destination& to) const {
-    Vec sums[(std::is_integral_v<Count> ? kBlockRows : 1) * kPanelVectors];
-    std::fill_n(sums, rows * kPanelVectors, Vec{});
-    Decoded scales, offsets;
+  // So many panels side by side, each `apart` from the last.
+  template <int Panels, class Count>
+  __attribute__((flatten, noinline)) void multiply(int panel, int apart, const Inputs* x,
+                                                   Count rows, const Destination& to) const {
+    Vec sums[Panels][(!std::is_integral_v<Count> ? 1
+                      : Panels > 1               ? kFewRows
+                                                 : kBlockRows) *
+                     kPanelVectors];
+    for (int p = 0; p < Panels; ++p) std::fill_n(sums[p], rows * kPanelVectors, Vec{});
+    Decoded scales[Panels], offsets[Panels];
     const auto prefetch = [](const void* from, size_t bytes) {
       for (size_t at = 0; at < bytes; at += kLine)
         __builtin_prefetch(static_cast<const char*>(from) + kPrefetchBytes + at);
     };
     for (int first = 0; first < groups_; first += kSpanGroups) {
-      char* own = span(panel, first * kGroup);
-      prefetch(own, factor_bytes_);
-      decode_span(own, scales, offsets);
+      char* own[Panels];
+      for (int p = 0; p < Panels; ++p) {
+        own[p] = span(panel + p * apart, first * kGroup);
+        prefetch(own[p], factor_bytes_);
+        decode_span(own[p], scales[p], offsets[p]);
+      }
       for (int g = 0; g < std::min(kSpanGroups, groups_ - first); ++g, x += rows) {
+        for (int p = 0; p < Panels; ++p) {
 #pragma GCC unroll 4
-        for (int v = 0; v < kPanelVectors; v += kVectors) {
-          const Codes* packed = codes(own, g) + v;
-          prefetch(packed, kVectors * sizeof(Codes));
-          Kind::multiply(packed, table_, &scales[g * Kind::kParts][v], &offsets[g][v], x, rows,
-                         sums + v);
+          for (int v = 0; v < kPanelVectors; v += kVectors) {
+            const Codes* packed = codes(own[p], g) + v;
+            prefetch(packed, kVectors * sizeof(Codes));
+            Kind::multiply(packed, table_, &scales[p][g * Kind::kParts][v], &offsets[p][g][v], x,
+                           rows, sums[p] + v);
+          }
         }
       }
     }
-    to.write(0, rows, panel * kPanel, kPanelVectors, sums);
+    for (int p = 0; p < Panels; ++p)
+      to.write(0, rows, (panel + p * apart) * kPanel, kPanelVectors, sums[p]);
   }
 
   const int panels_, groups_, zero_;

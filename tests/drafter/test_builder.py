@@ -81,3 +81,12 @@ def test_the_tree_is_the_best_nodes_of_the_whole_tree(depth, children, budget, s
     assert sorted(tree.scores) == sorted(scores_below((), 1.0))[-budget:]
     for siblings in tree.children().values():  # none is skipped, and none is out of turn
         assert [tree.tokens[node] for node in siblings] == list(range(len(siblings)))
+
+
+def test_a_draft_that_is_nearly_always_right_is_worth_a_dearer_pass():
+    def next_level(hit_rate):
+        builder = TreeBuilder(TreeLimits(), [0.1] * 4, hit_rate=hit_rate)
+        builder.expand(builder.root, Candidates([1], [0.9]))
+        return builder.next_level(pass_price=0.7)
+
+    assert [len(next_level(each)) for each in (0.5, 0.8, 0.95)] == [0, 0, 1]

@@ -6,7 +6,6 @@ import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
-import psutil
 import pytest
 
 from drafter_svc.methods import default
@@ -30,8 +29,8 @@ def large_enough(monkeypatch):
     monkeypatch.setattr(default, "LEAST_BYTES", 1)
 
 
-def settings_for(name, draft_device=None, limits=None, **target):
-    drafting = DraftingOptions(limits=limits or TreeLimits())
+def settings_for(name, draft_device=None, limits=None, bits=None, **target):
+    drafting = DraftingOptions(limits=limits or TreeLimits(), draft_bits=bits)
     options = {
         "target": ModelSettings(**target),
         "drafting": drafting,
@@ -109,7 +108,7 @@ def test_a_gguf_file_of_plain_weights_gets_a_copy(large_enough):
 
 
 def test_a_large_fraction_leaves_the_copys_cache_the_rest(zoo, large_enough):
-    chooser = default.Chooser(settings_for(zoo.target, memory_fraction=0.7))
+    chooser = default.Chooser(settings_for(zoo.target, memory_fraction=0.7), print)
     assert chooser.settings_for(Method.SELF).model.memory_fraction == pytest.approx(0.2)
 
 
@@ -122,6 +121,7 @@ def test_a_large_fraction_leaves_the_copys_cache_the_rest(zoo, large_enough):
         (32, None, {"max_context": 32_768}, "too little memory"),
         (48, "gddr", {}, None),
         (24, "gddr", {}, "too little memory"),
+        (48, "gddr", {"bits": 8}, "only to 4 bits"),
         (80, "hbm", {}, "so fast"),
         (48, "gddr", {"draft_device": "cpu"}, "on a CPU"),
     ],
@@ -135,13 +135,20 @@ def test_a_copy_of_llama_8b_must_leave_room_for_the_targets_cache(
     found = SimpleNamespace(
         total_memory=free * GB, free_memory=lambda: free * GB, has_hbm=card == "hbm"
     )
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=free * GB))
+    monkeypatch.setattr(default, "available_memory", lambda: free * GB)
     monkeypatch.setattr(Card, "named", lambda device: found if card and device != "cpu" else None)
     options = dict(options)
     follows = options.pop("follows_target", False)
-    chooser = default.Chooser(replace(settings_for(tmp_path, **options), follows_target=follows))
+    chooser = default.Chooser(
+        replace(settings_for(tmp_path, **options), follows_target=follows), print
+    )
     if cause:
         with pytest.raises(StartupError, match=cause):
             chooser.settings_for(Method.SELF)
     else:
         assert chooser.settings_for(Method.SELF).method == Method.SELF
+
+
+def test_without_lookup_the_error_gives_the_objections(zoo):
+    with pytest.raises(StartupError, match=r"--no-lookup leaves no way.*too small"):
+        load_best(replace(settings_for(zoo.target), with_lookup=False), print)

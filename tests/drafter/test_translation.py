@@ -16,7 +16,7 @@ from draftwire.weights.checkpoint import Checkpoint
 from tests.support.drafts import drafter_for, new_folder
 from tests.support.llamas import save_tokenizer
 from tests.support.lockstep import Lockstep, fixed, greedy
-from tests.support.models import END, byte_tokenizer, edit_weights, stock, stock_greedy
+from tests.support.models import END, byte_tokenizer, edit_weights, prefill, stock, stock_greedy
 
 CHAIN = fixed(4, 1)
 TEXTS = {
@@ -153,6 +153,20 @@ def test_the_targets_twin_under_other_ids_is_nearly_always_accepted(twins, optio
     assert drafter.tokenizer_fingerprint == pair.target.checkpoint.tokenizer_fingerprint
     assert answer.tokens == plain.tokens
     assert answer.usage.acceptance_length > 4.5
+
+
+def test_every_node_of_the_draft_has_the_probabilities_of_a_fresh_prefill(zoo):
+    pair, fresh = Lockstep(target := zoo.stranger()), Lockstep(zoo.target).target
+    pair.attach(drafter := drafter_for(target, zoo.target))
+    pair.submit(greedy((300, 5000, 7), 25))
+    depths = set()
+    while pair.step():
+        for reading in drafter._readings.values():
+            for node, probs in reading.next_probs.items():
+                expected = prefill(fresh, [*reading.tokens, *node])[0].softmax(0)[[*probs]]
+                assert [*probs.values()] == pytest.approx(expected.tolist(), abs=1e-5)
+                depths.add(len(node))
+    assert depths >= {0, 1, 2, 3}
 
 
 def test_a_draft_whose_own_tokens_outrun_its_context_declines(zoo):

@@ -46,3 +46,10 @@ def test_a_batch_is_compared_with_a_plain_batch_and_prefills_do_not_count():
     gain = run.steps(100, nodes=1, accepted=1, wait=0.5, sequences=8)
     assert gain == pytest.approx(2 * 1.71 / 3, abs=0.03)
     assert run.steps(5, sequences=8, prefill=90) == gain
+
+
+def test_a_few_plain_steps_tell_the_hosts_time_between_two():
+    run = Run()
+    assert run.steps(3, wait=0.3) == pytest.approx(1)
+    run.steps(1, wait=9)
+    assert run.steps(150, nodes=4, accepted=2, wait=0.6) == pytest.approx(3 * 1.3 / 2, abs=0.03)

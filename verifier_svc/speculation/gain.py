@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import deque
 
 from verifier_svc.engine.sequence import Verdict
 from verifier_svc.engine.steps import Step
@@ -10,7 +11,6 @@ from verifier_svc.speculation.costs import Costs
 log = logging.getLogger(__name__)
 
 WINDOW = 30.0  # seconds of decoding, for which a step counts, and between two lines of the log
-GAP_WEIGHT = 0.1
 
 
 class Gain:
@@ -19,7 +19,9 @@ class Gain:
     def __init__(self, costs: Costs) -> None:
         self._costs = costs
         self._plain = self._spent = self._unlogged = 0.0
-        self._gap = 0.0  # between two plain steps
+        self._gaps = deque[float](
+            maxlen=5
+        )  # before plain steps; a drafter's prefill lengthens some
         self._was_drafted = False  # since the last line
         self.ratio = 1.0  # any thread may read it
 
@@ -29,9 +31,8 @@ class Gain:
             return
         if is_drafted := any(each.awaited for each in verdicts):
             self._was_drafted = True
-        else:  # a drafter may have been prefilling meanwhile
-            gap = min(step.start - step.idle_since, 2 * self._gap + (step.end - step.start) / 100)
-            self._gap += GAP_WEIGHT * (gap - self._gap)
+        else:
+            self._gaps.append(step.start - step.idle_since)
         if not self._costs.knows_plain_decoding:
             return
         plain_step = step.end - step.start
@@ -39,7 +40,7 @@ class Gain:
             plain_step = float(self._costs.seconds(sequences, sequences, step.context))
         tokens, spent = sum(len(each.tokens) for each in verdicts), step.end - step.idle_since
         kept = math.exp(-spent / WINDOW)
-        self._plain = kept * self._plain + (plain_step + self._gap) * tokens / max(
+        self._plain = kept * self._plain + (plain_step + min(self._gaps, default=0)) * tokens / max(
             sequences, step.sequences
         )
         self._spent = kept * self._spent + spent
