@@ -19,9 +19,8 @@ class Gain:
     def __init__(self, costs: Costs) -> None:
         self._costs = costs
         self._plain = self._spent = self._unlogged = 0.0
-        self._gaps = deque[float](
-            maxlen=5
-        )  # before plain steps; a drafter's prefill lengthens some
+        # The waits before plain steps. A drafter's prefill lengthens some.
+        self._gaps = deque[float](maxlen=5)
         self._was_drafted = False  # since the last line
         self.ratio = 1.0  # any thread may read it
 
