@@ -17,7 +17,7 @@ protoc = $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/draftwire/v1/*.proto
 
-.PHONY: run test test-system test-system-needs test-clients models soak baselines check check-install gpu-check format stubs install
+.PHONY: run test test-system test-system-needs test-clients models soak baselines bench check check-install check-image gpu-check format stubs install
 
 run: install
 	$(BIN)/draftwire generate --color "$(PROMPT)"
@@ -25,9 +25,9 @@ run: install
 test: install
 	$(PYTEST) $(UNIT_TESTS)
 
-# All the other tests but the clients': those that start processes, or take long.
+# All the other tests but the clients' and the image's: those that start processes, or take long.
 test-system: test-system-needs
-	PATH="$$PATH:$(CURDIR)/.tools/bin" $(PYTEST) $(addprefix --ignore ,$(UNIT_TESTS) tests/clients)
+	PATH="$$PATH:$(CURDIR)/.tools/bin" $(PYTEST) $(addprefix --ignore ,$(UNIT_TESTS) tests/clients tests/image)
 
 test-system-needs: install .venv/references .venv/releases/$(RELEASE)
 
@@ -40,6 +40,9 @@ models: install
 
 soak: install
 	$(BIN)/python -m tests.faults.soak $(OPTIONS)
+
+bench: install
+	$(BIN)/python -m benchmarks.headline $(OPTIONS)
 
 baselines: install
 	$(BIN)/python -m tests.baselines.regenerate $(OPTIONS)
@@ -58,9 +61,13 @@ check: install
 	$(call protoc,build/stubs)
 	diff -r -x __init__.py -x __pycache__ build/stubs/draftwire/v1 draftwire/v1
 
-# Installs as the Dockerfile does, from a wheel and by git URL, and runs each outside the checkout.
+# Installs the Dockerfile's wheel, and by git URL, and runs each outside the checkout.
 check-install: install
 	PYTHON=$(PYTHON) bash .ci/check-install
+
+# Builds both images with buildah, and runs them. TORCH_WHEEL may name a wheel of torch for a CPU.
+check-image: install
+	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/pytest --capture no tests/image $(OPTIONS)
 
 gpu-check:
 	$(GPU_PYTHON) -m benchmarks.gpu $(OPTIONS)

@@ -11,9 +11,9 @@ import typer
 
 from drafter_svc.settings import Method
 from draftwire import Client, Request, RequestError, Sampling, Usage
-from draftwire_cli.bench.prompts import pick, read_prompts
 from draftwire_cli.groups import ungrouped
 from draftwire_cli.options import PairOptions
+from draftwire_cli.prompts import pick, read_prompts
 from draftwire_cli.terminal import launch_with_progress
 
 GREEDY = Sampling(temperature=0)

@@ -10,21 +10,20 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 
 from draftwire import DraftwireError
-from draftwire_cli.launcher import Reports, Services, child, launch
+from draftwire_cli.children import Reports, child
+from draftwire_cli.launcher import Services, launch
 from draftwire_cli.options import PairOptions
 
 
 @contextmanager
 def launch_apart(pair: PairOptions, round_trip: float) -> Iterator[Services]:
-    (first, second, *_), addresses = sorted(os.sched_getaffinity(0)), dict[str, str]()
+    first, second, *_ = sorted(os.sched_getaffinity(0))
     reports: Reports = queue.SimpleQueue()
     with ExitStack() as stack:
         with _pinned(first):
-            verifier = pair.verifier()
-            launching = launch(verifier, None, show=lambda _, s: addresses.update(s.addresses))
-            services = stack.enter_context(launching)
+            services = stack.enter_context(launch(pair.verifier(), None))
         with _pinned(second):
-            proxy = stack.enter_context(delayed(addresses["--draft-port"], round_trip / 2))
+            proxy = stack.enter_context(delayed(services.addresses["--draft-port"], round_trip / 2))
             services.processes["drafter"] = stack.enter_context(
                 child(replace(pair.drafter(), verifiers=(proxy,)), logging.ERROR, reports)
             )

@@ -17,11 +17,11 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ALWAYS_ON
 
 from draftwire import Client, Request, Sampling
-from draftwire_cli.bench.prompts import pick, read_prompts
 from draftwire_cli.bench.systems import Answer, draftwire_system
 from draftwire_cli.bench.traffic import Codec, Traffic
 from draftwire_cli.groups import ungrouped
 from draftwire_cli.options import PairOptions
+from draftwire_cli.prompts import pick, read_prompts
 from draftwire_cli.terminal import launch_with_progress
 from tests.support.collector import collecting
 

@@ -18,7 +18,6 @@ from benchmarks.slow_link import launch_apart
 from drafter_svc.settings import Method, TreeLimits
 from draftwire import Client, Request, Sampling
 from draftwire_cli.bench.figures import Figures
-from draftwire_cli.bench.prompts import pick, read_prompts
 from draftwire_cli.bench.report import show
 from draftwire_cli.bench.running import measure
 from draftwire_cli.bench.systems import System, draftwire_system
@@ -26,6 +25,7 @@ from draftwire_cli.bench.traffic import Codec, Pace, Traffic
 from draftwire_cli.groups import ungrouped
 from draftwire_cli.launcher import Services
 from draftwire_cli.options import PairOptions
+from draftwire_cli.prompts import pick, read_prompts
 from draftwire_cli.terminal import launch_with_progress
 from tests.support.release import release_python
 from verifier_svc.settings import Overlap

@@ -114,7 +114,8 @@ class DrafterSettings:
     tls: Tls | None = None  # of its own ports
     verifier_tls: Tls | None = None
     token: Secret | None = None
-    follows_target: bool = False  # it loads after the target, in the same process
+    follows_target: bool = False  # the target has loaded already
+    target_ranks: int = 1  # over which the target is split, if that is known
 
     def __post_init__(self) -> None:
         for address in self.verifiers:

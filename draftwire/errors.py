@@ -1,6 +1,10 @@
 """The failures that have a cause worth telling a user, in one line."""
 
+import re
+
 import grpc
+
+LONGEST_MESSAGE = 2000  # characters. One may quote a request, and gRPC drops a long status.
 
 
 class DraftwireError(Exception):
@@ -13,6 +17,8 @@ class RequestError(DraftwireError):
     def __init__(
         self, message: str, code: grpc.StatusCode = grpc.StatusCode.INVALID_ARGUMENT
     ) -> None:
+        if len(message) > LONGEST_MESSAGE:
+            message = f"{message[: LONGEST_MESSAGE // 2 - 1]}…{message[-LONGEST_MESSAGE // 2 :]}"
         super().__init__(message)
         self.code = code
 
@@ -36,6 +42,16 @@ def require(name: str, value: object, valid: bool, expected: str) -> None:
     """Refuses a field of a request, unless it is valid."""
     if not valid:
         raise RequestError(f"{name} must be {expected}, not {value}")
+
+
+def reason_of(error: RequestError) -> str:
+    """Its message for a log, which must hold no text of the request.
+
+    A message puts such text only in quotes or after a colon, though it may start with "field: ".
+    """
+    field, colon, rest = str(error).partition(": ")
+    gist = field if " " in field else field[:100] + colon + rest.partition(": ")[0]
+    return re.sub(r"""(?<!\w)(['"])(\\.|(?!\1).)*\1?""", "…", gist)[:200]
 
 
 def internal_error(error: BaseException) -> RequestError:

@@ -11,6 +11,7 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    _fill_closed_streams()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
     try:
         from draftwire_cli.app import run
@@ -18,6 +19,14 @@ def main() -> None:
         sys.exit(run())
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+
+
+def _fill_closed_streams() -> None:
+    """Or the next socket would take such a descriptor, and get what libraries write to it."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    sys.stderr = sys.stderr or os.fdopen(2, "w", errors="backslashreplace")
 
 
 if __name__ == "__main__":

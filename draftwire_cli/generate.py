@@ -1,99 +1,70 @@
 """`draftwire generate`."""
 
 import json as json_format
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
-import grpc
-from opentelemetry.trace import SpanKind, format_trace_id
-from typer import Argument, Option, style
+from typer import Argument, BadParameter, Option
 
-from draftwire import Chunk, Client, Completion, Message, RequestError
+from draftwire import Message, Request
 from draftwire_cli import options
-from draftwire_cli.access import ApiKeyOptions, DiallingOptions
+from draftwire_cli.asking import Color, ServerOptions, System, ask, traced, with_system
+from draftwire_cli.batch import answer_all, fields_of
+from draftwire_cli.prompts import read_prompts
 from draftwire_cli.request import RequestOptions
-from draftwire_cli.terminal import console, launch_with_progress, printable
-from draftwire_cli.timing import Stopwatch, Timing
-
-JSON_FIELDS = ("text", "token_ids", "prompt_token_ids", "finish_reason", "usage")
+from draftwire_cli.terminal import console, is_typed, piped_lines, require_output
 
 
 def generate(
-    prompt: Annotated[str, Argument(help="What to ask the model.")],
-    *,
-    address: Annotated[
-        str | None, Option(help="Ask the verifier at HOST:PORT, and start no services.")
+    prompt: Annotated[
+        str | None, Argument(help="What to ask the model. By default, standard input.")
     ] = None,
-    api_key: ApiKeyOptions,
-    dialling: DiallingOptions,
-    asked: RequestOptions,
+    *,
+    system: System = None,
+    prompts: Annotated[
+        Path | None, Option(help="Answer each line of this JSON Lines file, as one batch.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option(help="Keep the batch's answers in this file. Run again to resume.")
+    ] = None,
     raw: options.Raw = False,
     json: Annotated[bool, Option("--json", help="Print the answer as one JSON object.")] = False,
-    color: Annotated[bool, Option("--color", help="Show tokens from the draft in green.")] = False,
-    pair: options.PairOptions,
+    color: Color = False,
+    asked: RequestOptions,
+    server: ServerOptions,
 ) -> None:
-    """Stream an answer, from services started for the purpose unless --address is given."""
-    request = asked.request(prompt if raw else [Message("user", prompt)])
-    request = replace(request, return_prompt_token_ids=json)
-    if address and pair != options.DEFAULT_PAIR:
-        console.print(f"the model and tree options are ignored: {address} has its own")
-    chunks: list[Chunk] = []
-    with ExitStack() as stack:
-        key, tls = (api_key.secret(), dialling.settings()) if address else (None, None)
-        address = address or stack.enter_context(launch_with_progress(pair)).address
-        stack.enter_context(_traced())
-        client = stack.enter_context(Client(address, api_key=key.text if key else None, tls=tls))
-        stopwatch = Stopwatch()
-        try:
-            for chunk in client.stream(request):
-                stopwatch.arrived(len(chunk.token_ids))
-                chunks.append(chunk)
-                if not json:
-                    print(printable(chunk.reasoning), end="", file=sys.stderr, flush=True)
-                    _show(chunk.text, green=color and chunk.from_draft)
-        except RequestError as error:
-            if error.code == grpc.StatusCode.INVALID_ARGUMENT:
-                raise
-            raise RequestError(f"the verifier at {address}: {error}", error.code) from None
-        finally:
-            if chunks and not json:
-                print(flush=True)
-        completion = Completion.join(chunks)
+    """Answer a prompt or a file of them, from services started for the purpose or at --address."""
+    for is_wrong, cause in (
+        (raw and system is not None, "--system needs the chat template, which --raw skips"),
+        (prompts and prompt is not None, "give a prompt or --prompts, and not both"),
+        (output and not prompts, "--output is for the answers to --prompts"),
+    ):
+        if is_wrong:
+            raise BadParameter(cause)
+    template = replace(asked.request(""), return_prompt_token_ids=json or bool(prompts))
+
+    def request_for(content: str | list[Message]) -> Request:
+        return replace(
+            template, prompt=content if isinstance(content, str) else with_system(content, system)
+        )
+
+    if not output:
+        require_output()
+    if prompts:
+        return answer_all(read_prompts(prompts, raw=raw), request_for, server, output)
+    text = _piped() if prompt is None else prompt
+    with server.connected() as client, traced():
+        request = request_for(text if raw else [Message("user", text)])
+        answer, summary = ask(client, request, shown=not json, color=color)
         if json:
-            whole = asdict(completion)
-            names = JSON_FIELDS + ("reasoning",) * bool(completion.reasoning)
-            print(json_format.dumps({name: whole[name] for name in names}), flush=True)
-        console.print(_summary(completion, stopwatch.timing()), style="dim")
+            print(json_format.dumps(fields_of(answer)), flush=True)
+        console.print(summary, style="dim")
 
 
-@contextmanager
-def _traced() -> Iterator[None]:
-    from draftwire.telemetry.providers import Telemetry  # slow to import, for other commands
-
-    with closing(Telemetry("client")) as telemetry:
-        if not telemetry.exports_traces:  # a span that is not sampled would silence the verifier's
-            yield
-            return
-        with telemetry.tracer.start_as_current_span(
-            "generate", kind=SpanKind.CLIENT, record_exception=False, set_status_on_exception=False
-        ) as span:
-            console.print(f"trace {format_trace_id(span.get_span_context().trace_id)}", style="dim")
-            yield
-
-
-def _show(text: str, *, green: bool) -> None:
-    if sys.stdout.isatty():
-        text = printable(text)
-    print(style(text, fg="green") if green else text, end="", flush=True)
-
-
-def _summary(completion: Completion, timing: Timing) -> str:
-    count, length = completion.usage.completion_tokens, completion.usage.acceptance_length
-    parts = [f"{count} token{'s' * (count != 1)}", f"first after {timing.prefill_seconds:.1f} s"]
-    if timing.decode_rate:
-        parts.append(f"{timing.decode_rate:.1f} tokens/s")
-    parts.append(f"acceptance length {length:.2f}" if length else "no drafted steps")
-    return ", ".join(parts)
+def _piped() -> str:
+    """Without its last line break, which `echo` and editors add."""
+    text = "" if is_typed() else "".join(piped_lines()).removesuffix("\n")
+    if not text:
+        raise BadParameter("there is no prompt: give one, pipe one in, or name a file by --prompts")
+    return text

@@ -1,51 +1,70 @@
-"""Starts a verifier and a drafter as child processes, and never leaves one behind."""
+"""Starts a verifier and a drafter as child processes, keeps them running, and stops them."""
 
 import logging
 import queue
 import signal
 import subprocess
-import sys
-import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import cache
-from multiprocessing import Pipe
+from dataclasses import dataclass, field, replace
 from tempfile import TemporaryDirectory
+from typing import NoReturn
 
 from drafter_svc.settings import DrafterSettings
-from draftwire.errors import DraftwireError, StartupError
+from draftwire.errors import DraftwireError
 from draftwire.serving.service import Status
+from draftwire_cli.children import Reports, child, exit_error
 from draftwire_cli.in_process import InProcess
 from draftwire_cli.process import Settings, role_of
+from draftwire_cli.ranks import other_ranks, rank_variables
 from verifier_svc.settings import VerifierSettings
+from verifier_svc.sharded import Sharded
 
-STDERR = 2
-STOP_SECONDS = 3  # then a child is killed
+log = logging.getLogger(__name__)
+
 FLUSH_SECONDS = 15  # for a verifier's last step and its telemetry
+FIRST_PAUSE, LONGEST_PAUSE = 1, 60  # seconds before a drafter is started again
+STEADY_SECONDS = 600  # a drafter that has lived so long starts again after the first pause
 
-Reports = queue.SimpleQueue[tuple[Settings, Status | DraftwireError]]
 
-
-@dataclass(frozen=True)
+@dataclass
 class Services:
-    address: str
-    processes: dict[str, subprocess.Popen[bytes]]  # by role
-    reports: Reports
+    addresses: dict[str, str] = field(default_factory=dict)  # the verifier's, by option
+    processes: dict[str, subprocess.Popen[bytes]] = field(default_factory=dict)  # by role
+    reports: Reports = field(default_factory=queue.SimpleQueue)
     method: str = ""  # if the drafter chose it
+    restart_drafter: Callable[[], None] = lambda: None
 
-    def failures(self) -> Iterator[tuple[str, DraftwireError]]:
-        """Waits for the children to fail or exit, and gives the role and the cause."""
+    @property
+    def address(self) -> str:
+        return self.addresses["--port"]
+
+    def supervise(self) -> NoReturn:
+        """Starts the drafter again whenever it ends. Raises what the verifier fails with."""
+        pause, started, due, lost = FIRST_PAUSE, time.monotonic(), None, None
         while True:
-            settings, status = self.reports.get()
-            if isinstance(status, DraftwireError):
-                yield role_of(settings), status
+            try:
+                wait = None if due is None else max(0, due - time.monotonic())
+                settings, status = self.reports.get(timeout=wait)
+            except queue.Empty:
+                self.restart_drafter()
+                pause, started, due = min(2 * pause, LONGEST_PAUSE), time.monotonic(), None
+                continue
+            # A child that fails reports its error, and then its exit.
+            if not isinstance(status, DraftwireError) or settings is lost:
+                continue
+            if role_of(settings) == "verifier":
+                raise status
+            pause = FIRST_PAUSE if time.monotonic() - started > STEADY_SECONDS else pause
+            log.warning("%s; decoding is plain, and the drafter restarts in %d s", status, pause)
+            due, lost = time.monotonic() + pause, settings
 
     def check(self) -> None:
         """Raises if a child has exited."""
         for role, process in self.processes.items():
             if (code := process.poll()) is not None:
-                raise _exit_error(role, code)
+                raise exit_error(role, code)
 
     def drain(self, grace: float) -> None:
         """Stops the verifier first, so that its last answers still have their drafter."""
@@ -59,7 +78,7 @@ class Services:
                 verifier.send_signal(signal.SIGINT)
                 verifier.wait(FLUSH_SECONDS)
         if verifier.returncode:
-            raise _exit_error("verifier", verifier.returncode)
+            raise exit_error("verifier", verifier.returncode)
 
 
 @contextmanager
@@ -68,11 +87,12 @@ def launch(
     drafter: DrafterSettings | None,
     *,
     in_process: bool = False,
+    ranks: int = 1,
     log_level: int = logging.ERROR,
     show: Callable[[Settings, Status], None] = lambda *_: None,
 ) -> Iterator[Services]:
     """Enters once the drafter, if any, has attached. Raises what a child failed with."""
-    reports: Reports = queue.SimpleQueue()
+    services, ready = Services(), set[str]()
     with ExitStack() as children:
         if drafter and verifier.access.tls:
             # Our own drafter has no certificate that the draft port would take, nor the reverse.
@@ -82,75 +102,37 @@ def launch(
         first: Settings = verifier
         if drafter and in_process:
             first, drafter = InProcess(verifier, drafter), None
-        processes = {"verifier": children.enter_context(child(first, log_level, reports))}
-        address, method, ready = "", "", set[str]()
-        while ready != processes.keys():
-            settings, status = reports.get()
+        elif ranks > 1:
+            rank = children.enter_context(other_ranks(verifier, ranks, services.reports))
+            first = Sharded(verifier, rank)
+        starting = child(first, log_level, services.reports, rank_variables(ranks))
+        services.processes["verifier"] = children.enter_context(starting)
+        last_drafter = children.enter_context(ExitStack())
+
+        def start_drafter(*, follows_target: bool = True) -> None:
+            if drafter:
+                own = replace(
+                    drafter,
+                    verifiers=(verifier.draft_socket or services.addresses["--draft-port"],),
+                    token=verifier.access.draft_token,
+                    tls=verifier.access.tls,
+                    follows_target=follows_target,
+                    target_ranks=ranks,
+                )
+                last_drafter.close()
+                process = last_drafter.enter_context(child(own, log_level, services.reports))
+                services.processes["drafter"] = process
+
+        while ready != services.processes.keys():
+            settings, status = services.reports.get()
             if isinstance(status, DraftwireError):
                 raise status
             show(settings, status)
-            method = status.method or method
+            services.method = status.method or services.method
             if status.ready:
                 ready.add(role_of(settings))
             if settings is first and status.addresses:
-                address = status.addresses["--port"]
-                if drafter:
-                    drafter = replace(
-                        drafter,
-                        verifiers=(verifier.draft_socket or status.addresses["--draft-port"],),
-                        token=verifier.access.draft_token,
-                        tls=verifier.access.tls,
-                    )
-                    processes["drafter"] = children.enter_context(
-                        child(drafter, log_level, reports)
-                    )
-        yield Services(address, processes, reports, method)
-
-
-@contextmanager
-def child(
-    settings: Settings, log_level: int, reports: Reports
-) -> Iterator[subprocess.Popen[bytes]]:
-    # -P keeps the working folder off the import path. In a session of its own, the child does
-    # not get the terminal's Ctrl-C, and is stopped from here instead.
-    pipe, theirs = Pipe()
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "draftwire_cli.process", str(theirs.fileno())],
-            stdin=subprocess.DEVNULL,
-            stdout=STDERR,  # libraries print, and our standard output is the answer's
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,
-        )
-
-    def listen() -> None:
-        with pipe, suppress(EOFError, OSError):  # OSError if it dies within a message
-            pipe.send((settings, log_level))
-            while True:
-                if isinstance(report := pipe.recv(), Warning):
-                    _warn(str(report))
-                else:
-                    reports.put((settings, report))
-        reports.put((settings, _exit_error(role_of(settings), process.wait())))
-
-    try:
-        threading.Thread(target=listen, daemon=True).start()
-        yield process
-    finally:
-        try:
-            process.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(STOP_SECONDS)
-        finally:  # also reached by a second Ctrl-C
-            process.kill()
-            process.wait()
-
-
-@cache  # once, though both services may load the same tokenizer
-def _warn(text: str) -> None:
-    print(f"draftwire: warning: {text}", file=sys.stderr, flush=True)
-
-
-def _exit_error(role: str, code: int) -> StartupError:
-    how = f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
-    return StartupError(f"the {role} {how}")
+                services.addresses = status.addresses
+                start_drafter(follows_target=False)
+        services.restart_drafter = start_drafter
+        yield services

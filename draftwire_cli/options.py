@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Context, Option
 
 from drafter_svc.settings import (
     NGRAM,
@@ -25,6 +25,7 @@ PRIVATE_PORTS = VerifierSettings(ModelSettings(), port=0, draft_port=0, http_por
 ModelName = Annotated[
     str, Option(help="The target: a hub name, a folder, a GGUF file, or REPOSITORY:Q4_K_M.")
 ]
+ModelArgument = Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.")]
 Raw = Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")]
 
 
@@ -152,3 +153,17 @@ class FilterOptions:
 
 
 Temperature = Annotated[float, Option(help="0 is greedy.")]
+
+
+def is_given(context: Context, name: str, *sources: str) -> bool:
+    """Whether an option's value came from one of these, by the names of click's sources."""
+    source = context.get_parameter_source(name)
+    return source is not None and source.name in sources
+
+
+def model_named(argument: str | None, context: Context) -> str:
+    """The argument takes precedence over the environment, as an option would."""
+    option: str = context.params["model"]
+    if argument not in (None, option) and is_given(context, "model", "COMMANDLINE"):
+        raise DraftwireError(f"two models are named: {argument}, and {option} by --model")
+    return option if argument is None else argument

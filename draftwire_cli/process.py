@@ -1,8 +1,8 @@
 """Runs one service as the whole of a process.
 
 `python -m draftwire_cli.process PIPE` is how the launcher starts one. It reads its settings from
-that descriptor, writes its status to it, and stops when it closes, so that it cannot outlive the
-launcher, however that ends.
+that descriptor, writes its status to it, and exits when it closes, so that it cannot outlive the
+launcher and hold its ports, however that ends.
 """
 
 import asyncio
@@ -21,7 +21,9 @@ import uvloop
 from drafter_svc import server as drafter
 from drafter_svc.settings import DrafterSettings
 from draftwire.errors import DraftwireError, first_line
+from draftwire.serving.files import raise_file_limit, watch_open_files
 from draftwire.serving.service import Report, Status, first_to_end
+from draftwire.telemetry import stderr
 from draftwire.telemetry.logs import TOKENIZER_LOGS, start_logging
 from draftwire_cli import in_process
 from draftwire_cli.in_process import InProcess
@@ -44,10 +46,7 @@ def run_service(
     report: Report,
     fail: Callable[[DraftwireError], None],
 ) -> int:
-    """Serves until SIGINT or SIGTERM, and gives the status for `os._exit`.
-
-    A normal exit would wait for the model thread, which may be in the middle of a download.
-    """
+    """Serves until SIGINT or SIGTERM, and gives the status for `leave`."""
 
     def report_and_settle(status: Status) -> None:
         # A full collection of all that has loaded would stall every stream for half a second.
@@ -57,6 +56,7 @@ def run_service(
         report(status)
 
     start_logging(role_of(settings), log_level)
+    raise_file_limit()
     try:
         uvloop.run(_serve(settings, report_and_settle))
         return 0
@@ -67,6 +67,12 @@ def run_service(
     return 1
 
 
+def leave(status: int) -> NoReturn:
+    """A normal exit would wait for the model thread, which may be in the middle of a download."""
+    stderr.drain()
+    os._exit(status)
+
+
 async def _serve(settings: Settings, report: Report) -> None:
     stop, hurry, loop = asyncio.Event(), asyncio.Event(), asyncio.get_running_loop()
     # SIGTERM may come twice, from a supervisor and from the launcher. Only Ctrl-C cuts the grace.
@@ -74,13 +80,14 @@ async def _serve(settings: Settings, report: Report) -> None:
     loop.add_signal_handler(signal.SIGINT, lambda: (hurry if stop.is_set() else stop).set())
     match settings:
         case VerifierSettings():
-            await first_to_end(verifier.serve(settings, report, stop=stop), hurry.wait())
+            serving = verifier.serve(settings, report, stop=stop)
         case InProcess():
-            await first_to_end(in_process.serve(settings, report, stop), hurry.wait())
+            serving = in_process.serve(settings, report, stop)
         case Sharded():
-            await first_to_end(sharded.serve(settings, report, stop), hurry.wait())
+            serving = sharded.serve(settings, report, stop)
         case DrafterSettings():
-            await first_to_end(drafter.serve(settings, report), stop.wait())
+            serving = first_to_end(drafter.serve(settings, report), stop.wait())
+    await first_to_end(serving, hurry.wait(), watch_open_files())
 
 
 def _run_for_launcher() -> NoReturn:
@@ -98,7 +105,7 @@ def _run_for_launcher() -> NoReturn:
 
     def stop_with_launcher() -> None:
         pipe.poll(None)  # nothing more is sent, so this returns when the other end closes
-        os.kill(os.getpid(), signal.SIGTERM)
+        os._exit(1)
 
     try:
         settings, log_level = pipe.recv()
@@ -108,7 +115,7 @@ def _run_for_launcher() -> NoReturn:
         for name in TOKENIZER_LOGS:
             logging.getLogger(name).addFilter(divert)
     threading.Thread(target=stop_with_launcher, daemon=True).start()
-    os._exit(run_service(settings, log_level=log_level, report=report, fail=report))
+    leave(run_service(settings, log_level=log_level, report=report, fail=report))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Finds or starts the processes of `draftwire verifier --tensor-parallel`."""
+"""Finds or starts the processes of `--tensor-parallel`."""
 
 import logging
 import os
@@ -13,9 +13,9 @@ import psutil
 
 from draftwire.distributed.rank import Rank
 from draftwire.errors import DraftwireError, StartupError
+from draftwire.serving.cgroups import usable_cores
 from draftwire.serving.hardware import own_cores
-from draftwire.settings import require_range
-from draftwire_cli.launcher import Reports, child
+from draftwire_cli.children import Reports, child
 from verifier_svc.settings import VerifierSettings
 from verifier_svc.sharded import Sharded
 
@@ -25,7 +25,6 @@ TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")  # in the or
 @contextmanager
 def own_part(settings: VerifierSettings, count: int) -> Iterator[VerifierSettings | Sharded]:
     """What this process is to run. Unless torchrun has started the other ranks, this does."""
-    require_range("--tensor-parallel", count, 1, 1024)
     if os.environ.keys() >= {*TORCHRUN}:
         index, started, local_index, local_count = (int(os.environ[each]) for each in TORCHRUN)
         if started != count:
@@ -35,36 +34,43 @@ def own_part(settings: VerifierSettings, count: int) -> Iterator[VerifierSetting
         rank = Rank(index, count, local_index, local_count)
         yield Sharded(settings, rank) if count > 1 else settings
     elif count > 1:
-        with _local_ranks(settings, count) as rank:
+        os.environ.update(rank_variables(count) | dict(os.environ))
+        reports: Reports = queue.SimpleQueue()
+        with other_ranks(settings, count, reports) as rank:
+            threading.Thread(target=_watch, args=(rank, reports), daemon=True).start()
             yield Sharded(settings, rank)
     else:
         yield settings
 
 
-@contextmanager
-def _local_ranks(settings: VerifierSettings, count: int) -> Iterator[Rank]:
-    cores = psutil.cpu_count(logical=False) or 1
-    threads = min(cores, len(own_cores()) or cores) // count
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, threads)))
+def rank_variables(count: int) -> dict[str, str]:
+    """The environment of each of so many ranks on this machine, where the user has not set it."""
+    if count == 1:
+        return {}
+    physical = psutil.cpu_count(logical=False) or 1
+    cores = min(physical, len(own_cores()) or physical, usable_cores())
     # Ranks take each other on trust, so their sockets stay on loopback, which is interface 1.
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(variable, socket.if_indextoname(1))
+    loopback = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), socket.if_indextoname(1))
+    return loopback | {"OMP_NUM_THREADS": str(max(1, cores // count))}
+
+
+@contextmanager
+def other_ranks(settings: VerifierSettings, count: int, reports: Reports) -> Iterator[Rank]:
+    """Starts all but rank 0, and gives that one's place."""
     listener = socket.create_server(("127.0.0.1", 0))
     first = Rank(0, count, 0, count, listener.getsockname()[1], listener.detach())
-    reports: Reports = queue.SimpleQueue()
-
-    def listen() -> None:
-        while True:
-            other, status = reports.get()
-            if isinstance(other, Sharded) and isinstance(status, DraftwireError):
-                first.lose(f"rank {other.rank.index}: {status}")
-
     with ExitStack() as children:
         for index in range(1, count):
             rank = replace(first, index=index, local_index=index, listener=None)
             process = children.enter_context(
-                child(Sharded(settings, rank), logging.WARNING, reports)
+                child(Sharded(settings, rank), logging.WARNING, reports, rank_variables(count))
             )
             children.callback(process.kill)  # it has nothing to save, and may be stuck
-        threading.Thread(target=listen, daemon=True).start()
         yield first
+
+
+def _watch(first: Rank, reports: Reports) -> None:
+    while True:
+        other, status = reports.get()
+        if isinstance(other, Sharded) and isinstance(status, DraftwireError):
+            first.lose(f"rank {other.rank.index}: {status}")

@@ -1,15 +1,16 @@
 """`draftwire serve`, `verifier` and `drafter`."""
 
 import logging
-import os
 from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from drafter_svc.settings import DrafterPorts, DrafterSettings
-from draftwire.settings import ModelSettings
+from draftwire.errors import StartupError
+from draftwire.settings import ModelSettings, require_range
+from draftwire.telemetry.logs import start_logging
 from draftwire_cli import options
 from draftwire_cli.access import (
     AccessOptions,
@@ -19,25 +20,54 @@ from draftwire_cli.access import (
     serving_tls,
 )
 from draftwire_cli.launcher import launch
-from draftwire_cli.process import Settings, run_service
+from draftwire_cli.process import Settings, leave, run_service
 from draftwire_cli.ranks import own_part
 from draftwire_cli.terminal import console, show_error
 from verifier_svc.settings import VerifierSettings
 
+MOST_RANKS = 1024
 
-def serve(*, pair: options.PairOptions, listening: VerifierSettings, access: AccessOptions) -> None:
-    """Run a verifier and a drafter as two processes unless --in-process is given."""
+Ranks = Annotated[
+    int,
+    Option(
+        "--tensor-parallel",
+        "-tp",
+        help="Split the target over this many GPUs, or processes on a CPU.",
+    ),
+]
+
+
+def serve(
+    name: options.ModelArgument = None,
+    *,
+    context: Context,
+    pair: options.PairOptions,
+    listening: VerifierSettings,
+    access: AccessOptions,
+    tensor_parallel: Ranks = 1,
+) -> None:
+    """Serve a model over gRPC and the OpenAI API, with a verifier and its drafter."""
+    require_range("--tensor-parallel", tensor_parallel, 1, MOST_RANKS)
+    if pair.in_process and tensor_parallel > 1:
+        raise StartupError(
+            "--tensor-parallel needs a process for each rank, and --in-process has one"
+        )
+    pair = replace(pair, model=options.model_named(name, context))
     draft_host = listening.draft_host or VerifierSettings.host
     listening = replace(listening, draft_host=draft_host, access=access.settings())
     settings = pair.verifier(listening), pair.drafter()
-    launching = launch(*settings, in_process=pair.in_process, log_level=logging.INFO)
+    start_logging("serve", logging.INFO)
+    launching = launch(
+        *settings, in_process=pair.in_process, ranks=tensor_parallel, log_level=logging.INFO
+    )
     with suppress(KeyboardInterrupt), launching as services:
         try:
-            console.print(f"ready on {services.address}")
-            for role, error in services.failures():
-                if role == "verifier":
-                    raise error
-                show_error(f"{error}, so decoding is plain")
+            clients, drafters, http = services.addresses.values()
+            console.print(
+                f"ready on {clients} for gRPC, http{'s' * bool(listening.access.tls)}://{http}/v1"
+                f" for the OpenAI API, and {drafters} for drafters"
+            )
+            services.supervise()
         except KeyboardInterrupt:  # or SIGTERM
             services.drain(listening.shutdown_grace)
 
@@ -47,15 +77,14 @@ def verifier(
     model: options.ModelName = options.DEFAULT_MODEL,
     own: VerifierSettings,
     access: AccessOptions,
-    tensor_parallel: Annotated[
-        int, Option(help="Split the target over this many GPUs, or processes on a CPU.")
-    ] = 1,
+    tensor_parallel: Ranks = 1,
 ) -> None:
     """Serve the target model. It decodes plainly until a drafter attaches."""
+    require_range("--tensor-parallel", tensor_parallel, 1, MOST_RANKS)
     own = replace(own, model=replace(own.model, name=model), access=access.settings())
     with own_part(own, tensor_parallel) as settings:
         status = _run(settings)
-    os._exit(status)
+    leave(status)
 
 
 def drafter(
@@ -85,7 +114,7 @@ def drafter(
     tls = serving_tls(dialling.tls_cert, dialling.tls_key, client_ca)
     settings = replace(settings, ports=ports, tls=tls)
     settings = replace(settings, verifiers=tuple(verifier or settings.verifiers))
-    os._exit(_run(replace(settings, verifier_tls=dialling.settings(), token=token.secret())))
+    leave(_run(replace(settings, verifier_tls=dialling.settings(), token=token.secret())))
 
 
 def _run(settings: Settings) -> int:

@@ -1,5 +1,6 @@
 """What the commands show on standard error, and how outside text is made safe for a terminal."""
 
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -8,17 +9,37 @@ from contextlib import ExitStack, contextmanager
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 
+from draftwire.errors import DraftwireError
 from draftwire.serving.service import Status
 from draftwire_cli.launcher import Services, launch
 from draftwire_cli.options import PairOptions
 from draftwire_cli.process import Settings, role_of
 
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def printable(text: str) -> str:
-    """Spells out the control characters that a terminal would obey."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+    """Spells out the characters that a terminal would obey, or reorder its text by."""
+    return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def require_output() -> None:
+    if sys.stdout is None:
+        raise DraftwireError("standard output is closed, so the answer would be lost")
+
+
+def is_typed() -> bool:
+    return os.isatty(0)
+
+
+def piped_lines() -> Iterator[str]:
+    try:
+        with open(0, encoding="utf-8-sig", closefd=False) as piped:
+            yield from piped
+    except UnicodeDecodeError:
+        raise DraftwireError("standard input is not UTF-8") from None
 
 
 def show_error(error: object) -> None:

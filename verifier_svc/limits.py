@@ -18,6 +18,9 @@ SALT_LENGTH = 1024
 class Limits:
     max_queue: Annotated[int, Option("The most samples that wait beyond --max-batch.", 0)] = 1024
     max_request_bytes: Annotated[int, Option("The largest gRPC message or HTTP body.", 1)] = 4 << 20
+    max_response_bytes: Annotated[
+        int, Option("The largest HTTP reply that is not streamed.", 1, 1 << 40)
+    ] = 256 << 20
     max_prompt_tokens: Annotated[
         int | None, Option("The longest prompt. By default, what the context holds.", 1)
     ] = None

@@ -30,6 +30,8 @@ class EngineLoop:
             self.engine.stream()
             return None
         group = scheduler.next_group(load.groups)
+        if stalled := drafters.stalled():  # the others go on without them
+            group = [each for each in scheduler.running if each not in stalled] or group
         if wait := drafters.time_to_wait(set(group)):
             return self._while_holding(wait)
         reasons = drafters.undrafted(group)

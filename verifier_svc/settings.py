@@ -9,6 +9,7 @@ from typing import Annotated
 
 from draftwire.errors import StartupError
 from draftwire.serving.secret import Secret
+from draftwire.serving.service import IDLE_SECONDS
 from draftwire.serving.tls import Tls
 from draftwire.settings import PORTS, Host, ModelSettings, Option, flag, require_ranges
 from verifier_svc.limits import Limits
@@ -99,7 +100,7 @@ class Access:
 class VerifierSettings:
     model: ModelSettings
     host: Host = "127.0.0.1"
-    port: Annotated[int, Option("For clients; 0 picks a free one.", *PORTS)] = 50051
+    port: Annotated[int, Option("For gRPC clients; 0 picks a free one.", *PORTS)] = 50051
     http_port: Annotated[int, Option("For the OpenAI API, /health and /metrics.", *PORTS)] = 8000
     draft_host: Annotated[
         str | None, Option("The draft port's address: --host, or for serve, loopback.")
@@ -110,6 +111,9 @@ class VerifierSettings:
     draft_timeout: Annotated[
         float, Option("Seconds to wait for a tree before dropping its drafter.", 0.01, 3600)
     ] = 10.0
+    draft_patience: Annotated[
+        float, Option("Seconds until a greedy or seeded answer goes on without its tree.", 0, 3600)
+    ] = 1.0
     overlap: OverlapOption = Overlap.AUTO
     shutdown_grace: Annotated[
         float, Option("Seconds that live requests get to end, after SIGTERM.", 0, WEEK)
@@ -117,6 +121,9 @@ class VerifierSettings:
     keepalive: Annotated[
         float, Option("Seconds until a silent gRPC client is pinged, and then dropped.", 1, WEEK)
     ] = 60.0
+    idle_timeout: Annotated[
+        float, Option("Seconds until an idle or half-sent connection is closed.", 1, WEEK)
+    ] = IDLE_SECONDS
     max_connection_age: Annotated[
         float | None, Option("Seconds until a gRPC client is told to connect anew.", 1, WEEK)
     ] = None
@@ -156,4 +163,7 @@ class VerifierSettings:
         ports = {flag(name): getattr(self, name) for name in ("port", "draft_port", "http_port")}
         for one, other in combinations(ports, 2):
             if ports[one] == ports[other] != 0:
-                raise StartupError(f"{one} and {other} must differ, but both are {ports[one]}")
+                raise StartupError(
+                    f"{one} and {other} must differ, but both are {ports[one]}: --port is for"
+                    " gRPC, and --http-port for the OpenAI API"
+                )

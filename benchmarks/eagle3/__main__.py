@@ -9,8 +9,8 @@ import torch
 import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from draftwire_cli.bench.prompts import read_prompts
 from draftwire_cli.options import DEFAULT_DRAFT_MODEL
+from draftwire_cli.prompts import read_prompts
 from tests.support.eagle3.answers import Answer, answers
 from tests.support.eagle3.head import Head
 from tests.support.eagle3.training import commonest_tokens, first_guesses, fit

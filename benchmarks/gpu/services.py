@@ -95,7 +95,8 @@ def _serving(setup: Setup, in_models: Any, *, in_process: bool) -> Iterator[str]
         limits = TreeLimits(DEPTH, 2, 2 * DEPTH, min_score=0, fixed_budget=True)
         drafter = replace(drafter, limits=limits, with_lookup=False)
     ports: Any = dict.fromkeys(("port", "draft_port", "http_port"), 0)
-    verifier = VerifierSettings(target, **ports, awaits_drafter=True, draft_timeout=600)
+    waits: Any = {"draft_timeout": 600, "draft_patience": 600}
+    verifier = VerifierSettings(target, **ports, **waits, awaits_drafter=True)
     with ExitStack() as stack:
         first = InProcess(verifier, drafter) if in_process else verifier
         pipes = [stack.enter_context(_service(first, setup, in_models))]

@@ -9,18 +9,21 @@ import grpc
 import numpy as np
 
 from drafter_svc.engine.engine import Engine
+from drafter_svc.engine.session import Session
 from drafter_svc.settings import DrafterSettings
+from draftwire.errors import ProtocolError
 from draftwire.protocol.speculation import DrafterEvent
 from draftwire.protocol.wire import speculation as wire
 from draftwire.serving.channels import async_channel
 from draftwire.serving.model_thread import ModelThread, sender_to
 from draftwire.serving.secret import metadata_of
+from draftwire.serving.service import first_to_end
 from draftwire.v1.speculation_pb2 import SpeculateRequest
 from draftwire.v1.speculation_pb2_grpc import SpeculationServiceStub
 
 log = logging.getLogger(__name__)
 
-FIRST_BACKOFF, LONGEST_BACKOFF, AFTER_REFUSAL = 0.1, 2.0, 30.0  # seconds
+FIRST_BACKOFF, LONGEST_BACKOFF, AFTER_FAULT, AFTER_REFUSAL = 0.1, 2.0, 5.0, 30.0  # seconds
 OPTIONS = (
     ("grpc.max_receive_message_length", -1),  # one batch may open many long sequences
     ("grpc.initial_reconnect_backoff_ms", int(1000 * FIRST_BACKOFF)),
@@ -59,6 +62,9 @@ class VerifierConnection:
                     if (cause := str(error.details())) != self._told:
                         log.info("no stream to the verifier at %s: %s", self._address, cause)
                     self._told = cause
+                except ProtocolError as error:
+                    log.warning("dropped the verifier at %s: %s", self._address, error)
+                    self._backoff = AFTER_FAULT
                 on_change()
                 await asyncio.sleep(AFTER_REFUSAL if self.refusal else self._backoff)
                 self._backoff = min(2 * self._backoff, LONGEST_BACKOFF)
@@ -75,11 +81,18 @@ class VerifierConnection:
         call = SpeculationServiceStub(channel).Speculate(
             requests(), metadata=metadata_of(self._token)
         )
-        session = None
-        try:
+        session: Session | None = None
+        fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        drop = sender_to(lambda error: fault.done() or fault.set_exception(error))
+
+        async def read() -> None:
+            nonlocal session
             async for message in call:
+                if message is None:  # so gRPC could not parse it
+                    raise ProtocolError("a message is not a SpeculateResponse")
                 if session:
-                    self._thread.call(session.receive, wire.decode_verifier_events(message))
+                    events = wire.decode_verifier_events(message)
+                    self._thread.call(self._engine.receive, session, events, drop)
                     continue
                 welcome = wire.decode_welcome(message)
                 session = self._engine.new_session(
@@ -90,6 +103,9 @@ class VerifierConnection:
                 self.is_drafting, self.refusal = True, ""
                 log.info("drafting for %s at %s", welcome.model, self._address)
                 on_change()
+
+        try:
+            await first_to_end(read(), asyncio.wait_for(fault, None))
         finally:
             call.cancel()
             outbox.put_nowait(None)

@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,15 @@ from drafter_svc.engine.watch import HeadWatch
 from drafter_svc.methods.base import Drafter
 from drafter_svc.tree.sequence import Phase, Sequence
 from drafter_svc.work import Observer, Work
-from draftwire.protocol.speculation import Crowding, DrafterEvent, Hello, Mode, Welcome
+from draftwire.errors import ProtocolError
+from draftwire.protocol.speculation import (
+    Crowding,
+    DrafterEvent,
+    Hello,
+    Mode,
+    VerifierEvent,
+    Welcome,
+)
 
 GRAMMAR_POLL = 0.005  # seconds
 
@@ -53,8 +62,20 @@ class Engine:
         self._sessions[session] = 0
 
     def detach(self, session: Session) -> None:
-        del self._sessions[session]
-        session.close()
+        """Detaching it again does nothing."""
+        if self._sessions.pop(session, None) is not None:
+            session.close()
+
+    def receive(
+        self, session: Session, events: list[VerifierEvent], drop: Callable[[ProtocolError], object]
+    ) -> None:
+        """A verifier that breaks the protocol is detached, and costs the others nothing."""
+        try:
+            if session in self._sessions:
+                session.receive(events)
+        except ProtocolError as error:
+            self.detach(session)
+            drop(error)
 
     def open_sequences(self) -> int:
         """Any thread may ask."""

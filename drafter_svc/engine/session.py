@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from drafter_svc.engine.checks import check
 from drafter_svc.engine.watch import HeadWatch
 from drafter_svc.methods.base import Drafter
 from drafter_svc.tree.ahead import Ahead
@@ -73,9 +74,11 @@ class Session:
         self._ahead: dict[int, Ahead | None] = {}  # None if the method could not
 
     def receive(self, events: Iterable[VerifierEvent]) -> None:
+        """Raises ProtocolError at an event that breaks the rules, before acting on it."""
         for event in events:
             # An event may cross our decline of its sequence.
             known = self.sequences.get(event.sequence_id)
+            check(event, known, self._drafter, self._target)
             match event:
                 case Open() if self._has_room():
                     self._open(event)

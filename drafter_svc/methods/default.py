@@ -82,6 +82,8 @@ class Chooser:
                 isinstance(each, Experts) for each in model.operations
             ),
             "a copy on a CPU is slower than its target on a GPU": targets and not own,
+            "a copy on one GPU is too slow for a target on several": own
+            and self._settings.target_ranks > 1,
             "this GPU's memory is so fast that 4 bits save too little": own and own.has_hbm,
             "a GPU rounds only to 4 bits": own and self._settings.bits not in (None, 4),
             "--fixed-budget would run a copy even at a loss": self._settings.limits.fixed_budget,

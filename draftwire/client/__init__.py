@@ -54,7 +54,7 @@ class Client:
             call = self._stub.Generate(rest, timeout=failover.time_left(), metadata=metadata)
             try:
                 for message in call:
-                    yield failover.take(decode_chunk(message))
+                    yield failover.take(decode_chunk(message), message.model_fingerprint)
                 return
             except grpc.RpcError as error:
                 time.sleep(failover.pause_after(error))
@@ -129,7 +129,7 @@ class AsyncClient:
             call = self._stub.Generate(rest, timeout=failover.time_left(), metadata=metadata)
             try:
                 async for message in call:
-                    yield failover.take(decode_chunk(message))
+                    yield failover.take(decode_chunk(message), message.model_fingerprint)
                 return
             except grpc.RpcError as error:
                 await asyncio.sleep(failover.pause_after(error))

@@ -29,7 +29,7 @@ class Failover:
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._received = {index: list(each) for index, each in enumerate(request.resume)}
         self._failures: list[RequestError] = []
-        self.unfinished = request.samples
+        self._fingerprint, self.unfinished = "", request.samples
 
     def rest(self) -> Request:
         """The request for what has not come yet."""
@@ -39,7 +39,14 @@ class Failover:
     def time_left(self) -> float | None:
         return None if self._deadline is None else self._deadline - time.monotonic()
 
-    def take(self, chunk: Chunk) -> Chunk:
+    def take(self, chunk: Chunk, fingerprint: str) -> Chunk:
+        """Only a stream's first chunk comes with the fingerprint of its model."""
+        self._fingerprint = self._fingerprint or fingerprint
+        if fingerprint not in ("", self._fingerprint):
+            raise RequestError(
+                "the stream broke, and the replica that took it over serves another model",
+                grpc.StatusCode.FAILED_PRECONDITION,
+            )
         self._received.setdefault(chunk.sample_index, []).extend(chunk.token_ids)
         self.unfinished -= bool(chunk.finish_reason)
         self._failures.clear()

@@ -87,6 +87,7 @@ class Runner:
         self._plan(held, self.weight_bytes)
         model.load(loader)
         weights.require_all_read()
+        self.fingerprint = weights.fingerprint()
         self.dtype, dtype = held.dtype, backend.compute_dtype(held)
         backend.check_kernels(self.cache, dtype)
         self.neighbour = neighbour() if backend.gpu_memory else Neighbour()

@@ -9,9 +9,10 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from draftwire.errors import RequestError
 from draftwire.serving.channels import SHORTEST_PING_SECONDS, Options
 from draftwire.serving.secret import HEADER, Secret
-from draftwire.serving.service import binding, join_address
+from draftwire.serving.service import IDLE_SECONDS, binding, join_address
 from draftwire.serving.tls import Tls, server_credentials
 
 OPTIONS = (
@@ -19,6 +20,7 @@ OPTIONS = (
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 1000 * SHORTEST_PING_SECONDS),
 )
+IDLE_OPTIONS = "grpc.server_handshake_timeout_ms", "grpc.max_connection_idle_ms"
 
 
 @dataclass
@@ -26,7 +28,7 @@ class Guard(grpc.aio.ServerInterceptor):
     """Refuses a call without the secret before its message is parsed. gRPC's own need none."""
 
     secret: Secret | None
-    on_refusal: Callable[[str], object]  # gets the peer
+    on_refusal: Callable[[str, str, RequestError], object]  # gets the peer and the method
 
     async def intercept_service(
         self,
@@ -39,8 +41,9 @@ class Guard(grpc.aio.ServerInterceptor):
             return await continuation(call)
 
         async def refuse(_: object, context: Any) -> None:
-            self.on_refusal(context.peer())
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, secret.refusal)
+            error = RequestError(secret.refusal, grpc.StatusCode.UNAUTHENTICATED)
+            self.on_refusal(context.peer(), call.method[:128], error)
+            await context.abort(error.code, secret.refusal)
 
         return grpc.stream_stream_rpc_method_handler(refuse)
 
@@ -48,7 +51,14 @@ class Guard(grpc.aio.ServerInterceptor):
 class Listener:
     """Its health is NOT_SERVING until `set_serving`, and again from `set_stopping`."""
 
-    def __init__(self, *services: str, options: Options = (), guard: Guard | None = None) -> None:
+    def __init__(
+        self,
+        *services: str,
+        options: Options = (),
+        guard: Guard | None = None,
+        idle_timeout: float = IDLE_SECONDS,
+    ) -> None:
+        options += tuple((each, int(1000 * idle_timeout)) for each in IDLE_OPTIONS)
         self.server = grpc.aio.server(
             interceptors=[guard] if guard else [], options=OPTIONS + options
         )

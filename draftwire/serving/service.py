@@ -9,6 +9,8 @@ from typing import Any
 
 from draftwire.errors import StartupError
 
+IDLE_SECONDS = 120.0  # beyond most proxies' own limit, so that they are the ones to close
+
 
 @dataclass(frozen=True)
 class Status:

@@ -6,12 +6,16 @@ import sys
 import traceback
 from datetime import UTC, datetime
 
+from draftwire.telemetry import stderr
+
 PACKAGES = ("draftwire", "draftwire_cli", "verifier_svc", "drafter_svc")
 # Where transformers warns, as a tokenizer loads, that its tokens may be wrong.
 TOKENIZER_LOGS = (
     "transformers.tokenization_utils_tokenizers",
     "transformers.models.auto.tokenization_auto",
 )
+# Where OpenTelemetry warns of a malformed header, and quotes it.
+HEADER_LOGS = ("opentelemetry.baggage", "opentelemetry.propagators", "opentelemetry.trace.span")
 
 
 class Lines(logging.Formatter):
@@ -44,12 +48,15 @@ def _without_messages(error: BaseException) -> str:
 
 
 def start_logging(role: str, level: int) -> None:
+    stderr.make_lossy()
     handler = logging.StreamHandler()
     handler.setFormatter(Lines(role, as_json=not sys.stderr.isatty()))
     logging.basicConfig(handlers=[handler], level=max(level, logging.WARNING))
     logging.captureWarnings(True)
     for package in PACKAGES:
         logging.getLogger(package).setLevel(level)
+    for name in HEADER_LOGS:
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     for log in map(logging.getLogger, TOKENIZER_LOGS):
         log.setLevel(logging.WARNING)
         log.handlers, log.propagate = [handler], False

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Self
 
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
-from opentelemetry.metrics import Histogram
+from opentelemetry.metrics import Histogram, Observation
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
@@ -20,6 +20,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 from prometheus_client import CollectorRegistry
 
 from draftwire.errors import StartupError
+from draftwire.telemetry.stderr import dropped_lines
 
 FLUSH_SECONDS = 1.0  # the longest that a dead collector delays an exit
 PROTOCOLS = {"grpc": "grpc", "http/protobuf": "http"}
@@ -50,6 +51,11 @@ class Telemetry:
             readers.append(PeriodicExportingMetricReader(metrics.OTLPMetricExporter()))
         self._metrics = MeterProvider(readers, resource, shutdown_on_exit=False)
         self.meter = self._metrics.get_meter("draftwire")
+        self.meter.create_observable_counter(
+            "draftwire.log_lines_dropped",
+            [lambda _: [Observation(dropped_lines())]],
+            description="Lines that standard error did not take.",
+        )
 
     def durations(self, name: str, description: str) -> Histogram:
         return self.meter.create_histogram(

@@ -566,6 +566,7 @@ class GenerateResponse(_message.Message):
     REASONING_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    MODEL_FINGERPRINT_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Whole characters: a character that spans tokens comes with the last of them, and what might
     begin a stop string waits until it cannot. Special tokens and end tokens have no text.
@@ -578,6 +579,10 @@ class GenerateResponse(_message.Message):
     """Which of the request's samples this continues, from 0."""
     reasoning: _builtins.str
     """The next piece of the reasoning, if that comes apart from the text."""
+    model_fingerprint: _builtins.str
+    """GetModelInfoResponse.fingerprint, in the stream's first response only. An answer should be
+    resumed only where this is the same.
+    """
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The new tokens, including an end token and those of a stop string."""
@@ -623,10 +628,11 @@ class GenerateResponse(_message.Message):
         reasoning: _builtins.str = ...,
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         prompt_logprobs: _abc.Iterable[Global___Logprob] | None = ...,
+        model_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["profile", b"profile", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "from_draft", b"from_draft", "logprobs", b"logprobs", "profile", b"profile", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "reasoning", b"reasoning", "sample_index", b"sample_index", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "from_draft", b"from_draft", "logprobs", b"logprobs", "model_fingerprint", b"model_fingerprint", "profile", b"profile", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "reasoning", b"reasoning", "sample_index", b"sample_index", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -802,6 +808,8 @@ class GetModelInfoResponse(_message.Message):
     MAX_CONTEXT_FIELD_NUMBER: _builtins.int
     EOS_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     HAS_CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    DRAFTERS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """As given to --served-model-name, or else to --model."""
     vocab_size: _builtins.int
@@ -810,6 +818,10 @@ class GetModelInfoResponse(_message.Message):
     """The most tokens in a prompt and its answer together."""
     has_chat_template: _builtins.bool
     """Whether a request may send messages."""
+    fingerprint: _builtins.str
+    """A digest of a sample of every tensor, which tells models apart whatever their names."""
+    drafters: _builtins.int
+    """How many drafters are attached now. With none, decoding is plain."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The model's end-of-sequence tokens."""
@@ -822,10 +834,12 @@ class GetModelInfoResponse(_message.Message):
         max_context: _builtins.int = ...,
         eos_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         has_chat_template: _builtins.bool = ...,
+        fingerprint: _builtins.str = ...,
+        drafters: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["eos_token_ids", b"eos_token_ids", "has_chat_template", b"has_chat_template", "max_context", b"max_context", "name", b"name", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafters", b"drafters", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "has_chat_template", b"has_chat_template", "max_context", b"max_context", "name", b"name", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

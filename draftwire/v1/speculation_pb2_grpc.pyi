@@ -45,8 +45,12 @@ class SpeculationServiceStub:
     The verifier gives no budget before ready, and always waits for a tree that it gave a budget
     for. Dropping late trees instead would favour small ones, which biases rejection sampling.
 
-    The exception is a trial. Once any drafter has timed out, a newcomer's trees are neither
-    awaited nor used until one has come in time. It sees only verdicts with empty paths.
+    There are two exceptions. Once any drafter has timed out, a newcomer is on trial. And a greedy
+    or seeded sequence, for which any tree is exact, goes on without one that is late. In both
+    cases the trees that are asked for next are neither awaited nor used until one has come, and
+    the verdicts have empty paths.
+
+    A drafter should skip an event of a kind that it does not know.
 
     The stream ends with UNAUTHENTICATED without "authorization: Bearer TOKEN" if the verifier has
     a token, and with FAILED_PRECONDITION if the hello is refused; both are final. It ends with
@@ -71,8 +75,12 @@ class SpeculationServiceAsyncStub(SpeculationServiceStub):
     The verifier gives no budget before ready, and always waits for a tree that it gave a budget
     for. Dropping late trees instead would favour small ones, which biases rejection sampling.
 
-    The exception is a trial. Once any drafter has timed out, a newcomer's trees are neither
-    awaited nor used until one has come in time. It sees only verdicts with empty paths.
+    There are two exceptions. Once any drafter has timed out, a newcomer is on trial. And a greedy
+    or seeded sequence, for which any tree is exact, goes on without one that is late. In both
+    cases the trees that are asked for next are neither awaited nor used until one has come, and
+    the verdicts have empty paths.
+
+    A drafter should skip an event of a kind that it does not know.
 
     The stream ends with UNAUTHENTICATED without "authorization: Bearer TOKEN" if the verifier has
     a token, and with FAILED_PRECONDITION if the hello is refused; both are final. It ends with
@@ -100,8 +108,12 @@ class SpeculationServiceServicer(metaclass=_abc_1.ABCMeta):
         The verifier gives no budget before ready, and always waits for a tree that it gave a budget
         for. Dropping late trees instead would favour small ones, which biases rejection sampling.
 
-        The exception is a trial. Once any drafter has timed out, a newcomer's trees are neither
-        awaited nor used until one has come in time. It sees only verdicts with empty paths.
+        There are two exceptions. Once any drafter has timed out, a newcomer is on trial. And a greedy
+        or seeded sequence, for which any tree is exact, goes on without one that is late. In both
+        cases the trees that are asked for next are neither awaited nor used until one has come, and
+        the verdicts have empty paths.
+
+        A drafter should skip an event of a kind that it does not know.
 
         The stream ends with UNAUTHENTICATED without "authorization: Bearer TOKEN" if the verifier has
         a token, and with FAILED_PRECONDITION if the hello is refused; both are final. It ends with

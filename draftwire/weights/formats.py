@@ -1,13 +1,13 @@
 """How a matrix is held in memory. Only the loader, the memory plan and the kernels ask."""
 
 import math
-import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from draftwire.serving.cgroups import usable_cores
 from draftwire.settings import Dtype
 from draftwire.weights.quantised import (
     GROUP,
@@ -86,7 +86,7 @@ class Int4Format(Format):
                 rows = torch.cat([rows, rows[..., -1:].repeat_interleave(missing, -1)], -1)
             return self._round(torch.unflatten(rows, -1, (-1, GROUP))).narrow_inputs(range(inputs))
 
-        with ThreadPoolExecutor(os.cpu_count()) as threads:
+        with ThreadPoolExecutor(usable_cores()) as threads:
             return concatenate([*threads.map(encode_from, range(0, outputs, step))])
 
     def _keeps(self, weight: Matrix) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import NamedTuple
 
 import torch
@@ -59,6 +60,7 @@ class Weights:
         self._progress = progress
         self._entries: dict[str, _Entry] = {}
         self._unread: set[str] = set()
+        self._samples: dict[str, bytes] = {}
         self.has_quantised_gguf = False
 
     def add(
@@ -121,11 +123,16 @@ class Weights:
         if found != list(stored.shape):
             raise ValueError(f"{name} is {found}, but its config says {list(stored.shape)}")
         self._unread.discard(name)
+        self._samples[name] = _sample(matrix)
         self._progress(f"loading weights, {1 - len(self._unread) / len(self._entries):.0%}")
         if isinstance(matrix, Quantised):
             return _held_part(matrix, stored, is_transposed=is_transposed)
         matrix = stored.cut.of(matrix) if stored.cut else matrix
         return matrix.mT if is_transposed else matrix
+
+    def fingerprint(self) -> str:
+        """Of the first values of each tensor that was read, whatever the files and their names."""
+        return sha256(b"".join(sorted(self._samples.values()))).hexdigest()[:32]
 
     def require_all_read(self) -> None:
         """AutoGPTQ gave every matrix a bias, of zeros if the model had none."""
@@ -136,6 +143,12 @@ class Weights:
 
     def _parts(self, stored: Stored) -> list[Part]:
         return self._entries[self.find(stored)].parts
+
+
+def _sample(matrix: Matrix) -> bytes:
+    values = matrix if isinstance(matrix, Tensor) else matrix.codes
+    row = values[(0,) * (values.ndim - 1)] if values.numel() else values
+    return sha256(row.reshape(-1)[:1024].float().cpu().numpy().tobytes()).digest()
 
 
 def _held_part(matrix: Quantised, stored: Stored, *, is_transposed: bool) -> Quantised:

@@ -5,6 +5,8 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
+from functools import partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +27,7 @@ from tqdm import tqdm
 
 from draftwire.errors import DraftwireError, StartupError, first_line
 from draftwire.weights.gguf.names import choose, models_among, split_name, split_set, tagged
+from draftwire.weights.prefetch import AT_ONCE
 
 if TYPE_CHECKING:
     from draftwire.weights.gguf.model import GgufModel
@@ -113,8 +116,7 @@ class Repository:
             for name in names:
                 if not self.has(name):
                     raise self.refusal(f"it has no safetensors weights in {name}")
-                self._fetch(name, _bar(name, progress))
-        return [self.folder / name for name in names]
+            return self._fetch_all(names, progress)
 
     def refusal(self, reason: str) -> StartupError:
         return StartupError(f"cannot load {self.name}: {reason}")
@@ -176,8 +178,16 @@ class Repository:
         for name in names:
             if not self.has(name):
                 raise self.refusal(f"it lacks the file {name}")
-            self._fetch(name, _bar(name, progress))
-        return GgufModel([self.folder / name for name in names])
+        return GgufModel(self._fetch_all(names, progress))
+
+    def _fetch_all(self, names: list[str], progress: Progress) -> list[Path]:
+        bar, rest = _bar(names[0] if len(names) == 1 else f"{len(names)} files", progress), names
+        if not self.folder.is_dir():  # the first file settles the commit
+            self._fetch(names[0], bar)
+            rest = names[1:]
+        with ThreadPool(AT_ONCE) as threads:
+            threads.map(partial(self._fetch, bar=bar), rest, 1)
+        return [self.folder / name for name in names]
 
     def _not_given(self, name: str, cause: BaseException) -> StartupError:
         if self.folder.is_dir():
@@ -238,15 +248,20 @@ class Repository:
 
 
 def _bar(name: str, progress: Progress) -> type:
+    """It reports the sum of all the downloads that have begun."""
+    sizes: dict[object, tuple[float, float]] = {}
+
     class Download(tqdm):  # type: ignore[type-arg]  # generic in its stubs only
         """Reports through `progress`. The hub's own subclass would obey its switch for bars."""
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            kwargs["file"] = io.StringIO()
+            kwargs["file"], self._key = io.StringIO(), object()
             super().__init__(*args, **kwargs)
 
         def display(self, *_: Any, **__: Any) -> None:
             if self.unit == "B" and self.n and self.total:
-                progress(f"downloading {name}, {self.n / 1e9:.1f} of {self.total / 1e9:.1f} GB")
+                sizes[self._key] = self.n / 1e9, self.total / 1e9
+                done, total = map(sum, zip(*sizes.copy().values(), strict=True))
+                progress(f"downloading {name}, {done:.1f} of {total:.1f} GB")
 
     return Download

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from draftwire.weights.naming import Part
+from draftwire.weights.prefetch import prefetch
 from draftwire.weights.quantised import Quantised
 from draftwire.weights.repository import Progress, Repository
 from draftwire.weights.schemes import Scheme, scheme_of
@@ -39,9 +40,11 @@ def stored_parts(
         return
     scheme = scheme_of(repository.read_json)
     pieces: dict[str, dict[str, _Piece]] = defaultdict(dict)
-    for file in repository.weight_files(
+    files = repository.weight_files(
         progress, wanted=lambda name: wanted(scheme.owner(name)[0]), pickles=pickles
-    ):
+    )
+    prefetch(files)
+    for file in files:
         try:
             contents = _pickled(file) if file.suffix == ".bin" else _contents(file)
         except SafetensorError as error:

@@ -16,7 +16,6 @@ from draftwire import Client, DraftwireError, Request
 from draftwire_cli import options
 from draftwire_cli.bench.figures import Figures
 from draftwire_cli.bench.openai_peer import OpenAiPeer
-from draftwire_cli.bench.prompts import pick, read_prompts
 from draftwire_cli.bench.report import out, show
 from draftwire_cli.bench.running import MOST_AT_ONCE, measure
 from draftwire_cli.bench.saving import OutputOptions
@@ -24,6 +23,7 @@ from draftwire_cli.bench.systems import System, draftwire_system
 from draftwire_cli.bench.traffic import Codec, Pace, Traffic
 from draftwire_cli.groups import values_of
 from draftwire_cli.launcher import Services
+from draftwire_cli.prompts import pick, read_prompts
 from draftwire_cli.request import read_text
 from draftwire_cli.terminal import launch_with_progress
 
@@ -83,8 +83,8 @@ def bench(
     prompts = read_prompts(file, raw=raw, conversations=conversations)
     prompts = pick(prompts, per_group, group or ())
     output.check(file, system_prompt)
-    source = context.get_parameter_source("prefix_cache")
-    is_cached = pair.target.prefix_cache and source is not None and source.name != "DEFAULT"
+    is_asked = options.is_given(context, "prefix_cache", "COMMANDLINE", "ENVIRONMENT")
+    is_cached = pair.target.prefix_cache and is_asked
     pair = replace(pair, target=replace(pair.target, prefix_cache=is_cached))
     servers = _servers(server or [], server_key, is_cached=is_cached)
     traffic = Traffic(

@@ -10,10 +10,10 @@ from multiprocessing.pool import ThreadPool
 
 from draftwire import DraftwireError
 from draftwire_cli.bench.figures import Figures, Rounds, summarise
-from draftwire_cli.bench.prompts import Prompt
 from draftwire_cli.bench.systems import Answer, System
 from draftwire_cli.bench.traffic import ONE_AT_A_TIME, Pace, Traffic
 from draftwire_cli.launcher import Services
+from draftwire_cli.prompts import Prompt
 from draftwire_cli.terminal import console, printable, show_error
 from draftwire_cli.timing import Timing
 

@@ -9,8 +9,8 @@ from random import Random
 
 from draftwire import DraftwireError, Message, Request, RequestError
 from draftwire.settings import ModelSettings
-from draftwire_cli.bench.prompts import Prompt
 from draftwire_cli.bench.systems import Answer
+from draftwire_cli.prompts import Prompt
 from verifier_svc.api.prompts import encode_prompt
 
 WARM_UP_TOKENS = 8

@@ -12,13 +12,13 @@ from draftwire import DraftwireError, Message, Profile, Request, Sampling, Usage
 from draftwire.settings import ModelSettings
 from draftwire_cli.bench.figures import summarise
 from draftwire_cli.bench.openai_peer import OpenAiPeer
-from draftwire_cli.bench.prompts import Prompt, pick, read_prompts
 from draftwire_cli.bench.report import show, tables
 from draftwire_cli.bench.running import measure
 from draftwire_cli.bench.systems import Answer
 from draftwire_cli.bench.traffic import Pace, Traffic
 from draftwire_cli.bench.transformers_peer import TransformersPeer
 from draftwire_cli.launcher import Services
+from draftwire_cli.prompts import Prompt, pick, read_prompts
 from draftwire_cli.timing import Stopwatch, Timing
 from tests.support.bench import Characters
 from tests.support.models import stock_greedy
@@ -253,7 +253,7 @@ def test_each_round_starts_with_another_system_and_gives_its_figures_at_once():
 
 def test_a_drafter_that_dies_fails_the_run():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as drafter:
-        rounds = measure({"a": steady}, CASES, [Services("", {"drafter": drafter}, None)], rounds=2)
+        rounds = measure({"a": steady}, CASES, [Services(processes={"drafter": drafter})], rounds=2)
         next(rounds)
         drafter.kill()
     with pytest.raises(DraftwireError, match="the drafter was ended by signal 9"):

@@ -13,11 +13,11 @@ import pytest
 from draftwire import DraftwireError, Message, Request
 from draftwire.settings import ModelSettings
 from draftwire_cli.bench.figures import summarise
-from draftwire_cli.bench.prompts import Prompt, read_prompts
 from draftwire_cli.bench.report import show
 from draftwire_cli.bench.running import measure
 from draftwire_cli.bench.systems import Answer
 from draftwire_cli.bench.traffic import Codec, Pace, Traffic
+from draftwire_cli.prompts import Prompt, read_prompts
 from draftwire_cli.timing import Stopwatch
 from tests.support.bench import Characters
 from tests.support.services import draftwire, running_verifier

@@ -68,7 +68,7 @@ def models(zoo):
 @pytest.fixture(scope="module")
 def address(models):
     arguments = ("serve", *models, *FREE_PORTS, "--min-score", 0)
-    with started(*arguments, until=r"ready on (\S+)\n") as (process, children, found):
+    with started(*arguments, until=r"ready on (\S+) ") as (process, children, found):
         yield found[1]
         process.terminate()
         assert process.wait() == 0
@@ -146,7 +146,7 @@ def test_serve_reports_a_lost_drafter_and_ends_with_its_verifier(models):
 
 def test_in_process_gives_the_same_answer_from_one_child(models, address):
     arguments = ("serve", *models, *FREE_PORTS, "--in-process")
-    with started(*arguments, until=r"ready on (\S+)\n") as (_, children, found):
+    with started(*arguments, until=r"ready on (\S+) ") as (_, children, found):
         one, two = (
             json.loads(draftwire("generate", "hi", "--address", each, *GREEDY, "--json").stdout)
             for each in (found[1], address)

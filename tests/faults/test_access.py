@@ -195,7 +195,7 @@ def test_serve_with_all_of_it_drafts_and_logs_no_secret(zoo, pki, tmp_path):
         *("--client-ca", pki.verifier.ca, "--drafter-ca", pki.drafter.ca),
         *("--draft-token-file", tmp_path / "token"),
     ) as service:
-        address, tls = service.logged(r"ready on (\S+)\n")[1], pki.verifier
+        address, tls = service.logged(r"ready on (\S+) ")[1], pki.verifier
         with Client(address, api_key=KEY.text, tls=tls) as client:
             answer = client.generate(greedy(PROMPT, 40))
         dialling = ("--tls-ca", tls.ca, "--tls-cert", tls.cert, "--tls-key", tls.key)

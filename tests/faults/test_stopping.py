@@ -156,7 +156,7 @@ def test_serve_drains_with_its_drafter_and_only_ctrl_c_cuts_that_short(zoo, tmp_
     models = ("--model", zoo.target, "--draft-model", zoo.draft, *SMALL_TREES)
     options = (*models, *FREE_PORTS, "--shutdown-grace", 600)
     service = stack.enter_context(Service(tmp_path / "log", "serve", *options))
-    address = service.logged(r"ready on (\S+)\n")[1]
+    address = service.logged(r"ready on (\S+) ")[1]
     children, health = psutil.Process(service.process.pid).children(), watch(stack, address)
     client = stack.enter_context(Client(address))
     # The first answer is so large that it cannot end before it is read.

@@ -38,8 +38,8 @@ def free_ports(*wanted):
         return {each: held.getsockname()[1] for each, held in sockets.items()}
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 120
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.2)
@@ -61,21 +61,23 @@ class Container:
     def __init__(self, service, ports, log):
         self.ports, self.log = ports, log
         [entrypoint] = re.findall(r"^ENTRYPOINT (.*)", (ROOT / "Dockerfile").read_text(), re.M)
-        self._command = [*json.loads(entrypoint), *map(self._local, service["command"])]
+        self.command = [*json.loads(entrypoint), *map(self._local, service["command"])]
         form, *check = service["healthcheck"]["test"]
         assert form == "CMD"
-        self._check = [*map(self._local, check)]
-        self._options = {
-            "env": {name: self._local(value) for name, value in service["environment"].items()}
-            | {"PATH": str(BIN), "CUDA_VISIBLE_DEVICES": ""},
+        self.check = [*map(self._local, check)]
+        self.environment = {
+            name: self._local(value) for name, value in service["environment"].items()
+        }
+        self.options = {
+            "env": self.environment | {"PATH": str(BIN), "CUDA_VISIBLE_DEVICES": ""},
             "cwd": log.parent,
         }
 
     def running(self):
-        return process(self._command, self.log, **self._options)
+        return process(self.command, self.log, **self.options)
 
     def is_healthy(self):
-        return not subprocess.run(self._check, capture_output=True, **self._options).returncode
+        return not subprocess.run(self.check, capture_output=True, **self.options).returncode
 
     def _local(self, word):
         if address := re.fullmatch(r"(http://)?[a-z]+:(\d+)", word):

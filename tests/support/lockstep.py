@@ -246,12 +246,16 @@ class Attached:
 
 
 class Lockstep:
-    def __init__(self, target, *, draft_timeout=600, encoded=True, overlap=False, **options):
+    def __init__(
+        self, target, *, draft_timeout=600, patience=600, encoded=True, overlap=False, **options
+    ):
         """`target` is a model's folder, or a runner to use again."""
         settings = ModelSettings(str(target), **options)
         self.target = ModelRunner(settings) if isinstance(target, str) else target
         overlap = Overlap.ON if overlap else Overlap.OFF
-        verifier = VerifierSettings(settings, draft_timeout=draft_timeout, overlap=overlap)
+        verifier = VerifierSettings(
+            settings, draft_timeout=draft_timeout, draft_patience=patience, overlap=overlap
+        )
         self.engine = Engine(self.target, verifier, Random(0))
         self.loop = EngineLoop(self.engine, verifier)
         self.attached, self._encoded = [], encoded

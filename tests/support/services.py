@@ -56,6 +56,7 @@ def verifier_settings(name, **options):
         return {each.name: options.pop(each.name) for each in fields(cls) if each.name in options}
 
     own = {"port": 0, "draft_port": 0, "http_port": 0, "draft_timeout": 60, "overlap": Overlap.OFF}
+    own["draft_patience"] = 60
     own |= take(VerifierSettings) | {"limits": Limits(**take(Limits))}
     return VerifierSettings(ModelSettings(name, **options), **own)
 

@@ -6,8 +6,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from ipaddress import ip_address
 
-import grpc
-
 from draftwire.errors import StartupError
 from draftwire.serving.channels import Options, keepalive
 from draftwire.serving.http import serving
@@ -16,7 +14,12 @@ from draftwire.serving.service import binding
 from draftwire.telemetry.providers import Telemetry
 from draftwire.v1.generation_pb2_grpc import add_GenerationServiceServicer_to_server
 from verifier_svc.api.http.routes import OpenAiApi
-from verifier_svc.api.servicers import SPECULATION_SERVICE, GenerationServicer, SpeculationServicer
+from verifier_svc.api.servicers import (
+    GENERATION_SERVICE,
+    SPECULATION_SERVICE,
+    GenerationServicer,
+    SpeculationServicer,
+)
 from verifier_svc.api.verifier import Verifier
 from verifier_svc.settings import VerifierSettings
 from verifier_svc.speculation.handshake import EarlyHellos
@@ -39,15 +42,17 @@ class Ports:
         self._settings, self._telemetry = settings, telemetry
         calls, access = Calls(telemetry, settings), settings.access
         self._clients = Listener(
-            "draftwire.v1.GenerationService",
+            GENERATION_SERVICE,
             options=_client_options(settings),
-            guard=Guard(access.api_key, lambda _: calls.count(grpc.StatusCode.UNAUTHENTICATED)),
+            guard=Guard(access.api_key, lambda _, method, error: calls.turn_away(method, error)),
+            idle_timeout=settings.idle_timeout,
         )
         # Pings find a frozen drafter that owes no tree, and would go on being given sequences.
         self._drafters = Listener(
             SPECULATION_SERVICE,
             options=((MESSAGE_LIMIT, TREES_BYTES), *keepalive(max(1, settings.draft_timeout))),
             guard=Guard(access.draft_token, _log_stranger),
+            idle_timeout=settings.idle_timeout,
         )
         generation = GenerationServicer(loaded, calls)
         add_GenerationServiceServicer_to_server(generation, self._clients.server)
@@ -65,7 +70,9 @@ class Ports:
             self._drafters.listening(
                 draft_host, own.draft_port, "--draft-port", own.access.draft_tls
             ) as drafters,
-            serving(self._app, self._telemetry, own.host, own.http_port, tls) as http,
+            serving(
+                self._app, self._telemetry, own.host, own.http_port, tls, own.idle_timeout
+            ) as http,
         ):
             yield {"--port": clients, "--draft-port": drafters, "--http-port": http}
 
@@ -95,5 +102,5 @@ def _client_options(settings: VerifierSettings) -> Options:
     return options
 
 
-def _log_stranger(peer: str) -> None:
+def _log_stranger(peer: str, *_: object) -> None:
     log.warning("refused drafter %s: its token is missing or wrong", peer)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 import grpc
@@ -31,11 +31,13 @@ from draftwire.v1.speculation_pb2 import SpeculateRequest
 from verifier_svc.api.verifier import Verifier, require_loaded
 from verifier_svc.speculation.connection import Dismissal, DrafterConnection
 from verifier_svc.speculation.handshake import EarlyHellos, mismatch, welcome_of
-from verifier_svc.telemetry.calls import ID_HEADER, Calls
+from verifier_svc.telemetry.calls import ID_HEADER, Calls, log_refusal
 
 log = logging.getLogger(__name__)
 
+GENERATION_SERVICE = "draftwire.v1.GenerationService"
 SPECULATION_SERVICE = "draftwire.v1.SpeculationService"
+GENERATE = f"/{GENERATION_SERVICE}/Generate"
 
 
 class GenerationServicer(GenerationServiceServicer):
@@ -49,16 +51,20 @@ class GenerationServicer(GenerationServiceServicer):
     ) -> AsyncIterator[GenerateResponse]:
         headers = dict(context.invocation_metadata() or ())
         try:
-            with self._calls.answering(headers, chat=bool(request.messages)) as call:
+            with self._calls.answering(GENERATE, headers, chat=bool(request.messages)) as call:
                 context.set_trailing_metadata([(ID_HEADER, call.id)])
                 verifier = require_loaded(self._loaded)
                 asked = await _decoded(request, verifier)
+                fingerprint = verifier.info.fingerprint
                 async with aclosing(verifier.generate(call, asked)) as chunks:
                     async for chunk in chunks:
                         if chunk.prompt_logprobs:  # these may take seconds
-                            yield await asyncio.to_thread(encode_chunk, chunk)
+                            response = await asyncio.to_thread(encode_chunk, chunk)
                         else:
-                            yield encode_chunk(chunk)
+                            response = encode_chunk(chunk)
+                        if fingerprint:
+                            response.model_fingerprint, fingerprint = fingerprint, ""
+                        yield response
         except RequestError as error:
             await context.abort(error.code, str(error))
 
@@ -67,17 +73,15 @@ class GenerationServicer(GenerationServiceServicer):
         request: GetModelInfoRequest,
         context: grpc.aio.ServicerContext[GetModelInfoRequest, GetModelInfoResponse],
     ) -> GetModelInfoResponse:
-        try:
-            return encode_model_info(require_loaded(self._loaded).info)
-        except RequestError as error:
-            await context.abort(error.code, str(error))
+        async with _refusing("GetModelInfo", context):
+            return encode_model_info(require_loaded(self._loaded).current_info())
 
     async def Tokenize(
         self,
         request: TokenizeRequest,
         context: grpc.aio.ServicerContext[TokenizeRequest, TokenizeResponse],
     ) -> TokenizeResponse:
-        try:
+        async with _refusing("Tokenize", context):
             verifier = require_loaded(self._loaded)
             tokens = await verifier.preparer.tokenize(
                 await _decoded(request.request, verifier),
@@ -85,19 +89,26 @@ class GenerationServicer(GenerationServiceServicer):
                 or not request.HasField("add_special_tokens"),
             )
             return TokenizeResponse(token_ids=tokens)
-        except RequestError as error:
-            await context.abort(error.code, str(error))
 
     async def Detokenize(
         self,
         request: DetokenizeRequest,
         context: grpc.aio.ServicerContext[DetokenizeRequest, DetokenizeResponse],
     ) -> DetokenizeResponse:
-        try:
+        async with _refusing("Detokenize", context):
             preparer = require_loaded(self._loaded).preparer
             return DetokenizeResponse(text=await preparer.detokenize(request.token_ids))
-        except RequestError as error:
-            await context.abort(error.code, str(error))
+
+
+@asynccontextmanager
+async def _refusing(
+    method: str, context: grpc.aio.ServicerContext[Any, Any]
+) -> AsyncIterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        log_refusal(f"/{GENERATION_SERVICE}/{method}", error)
+        await context.abort(error.code, str(error))
 
 
 async def _decoded(request: GenerateRequest, verifier: Verifier) -> Request:

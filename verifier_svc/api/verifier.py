@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING
 
 import grpc
@@ -47,8 +47,12 @@ class Verifier:
             max_context=target.max_context,
             eos_token_ids=tuple(sorted(checkpoint.eos_tokens)),
             has_chat_template=bool(settings.chat.chat_template or self.tokenizer.chat_template),
+            fingerprint=target.fingerprint,
         )
         self.preparer = Preparer(self.tokenizer, self.info, settings, admission.hold_for)
+
+    def current_info(self) -> ModelInfo:
+        return replace(self.info, drafters=len(self.drafters.connections))
 
     async def generate(self, call: "Call", *requests: Request) -> AsyncGenerator[Chunk]:
         """Streams the requests' samples, numbered through. Closing it frees them on both services.
@@ -58,7 +62,7 @@ class Verifier:
         samples, scheduler = sum(each.samples for each in requests), self.engine.scheduler
         self.limits.require("samples", samples, "max_samples")
         sequences: list[Sequence] = []
-        prompt_logprobs = cache(self._prompt_logprobs)  # a prompt's samples share them
+        prompt_logprobs = lru_cache(1)(self._prompt_logprobs)  # a prompt's samples share them
 
         def end() -> None:
             for sequence in tuple(sequences):

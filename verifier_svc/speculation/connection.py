@@ -3,9 +3,11 @@
 import secrets
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from statistics import median
 from weakref import WeakSet
 
 import grpc
@@ -32,6 +34,8 @@ from verifier_svc.engine.scheduler import Scheduler
 from verifier_svc.engine.sequence import Sequence, SequenceStatus, Verdict
 from verifier_svc.speculation.prefills import Prefills
 
+SLACK = 3  # times its usual time, for which a slow drafter's tree is not late
+
 
 @dataclass(frozen=True)
 class Dismissal:
@@ -52,13 +56,14 @@ class DraftLimits:
 
 
 class Stage(Enum):
-    """Where a sequence stands with its drafter. The last three follow each verdict."""
+    """Where a sequence stands with its drafter. The last four follow a verdict."""
 
     PREFILLING = auto()  # the drafter has not reported it ready
     READY = auto()  # it gets a budget once its features are sent, unless the drafter is on trial
     NO_BUDGET = auto()
     DUE = auto()  # its step waits for the tree
     DRAFTED = auto()
+    LATE = auto()  # its step goes on without the tree
 
 
 @dataclass
@@ -80,7 +85,7 @@ class DraftState:
     asked_at: float = 0.0
     assumable: Path = ()  # what it committed, if an early tree may answer it
     drafted_at: float = 0.0  # when its tree came
-    tried_at: float = 0.0  # when a drafter on trial was first asked for a tree
+    tried_at: float = 0.0  # when it was first asked for a tree that was not awaited to the end
     early: dict[Path, Draft] = field(default_factory=dict)  # for the next verdict
 
     @property
@@ -111,8 +116,11 @@ class DrafterConnection:
     crowding: int = 0  # its sequences of other verifiers
     # On trial, it is asked for trees that are neither awaited nor used, until one comes in time.
     on_trial: bool = False
+    # The same holds while it is late, but the trees that are due already are still awaited.
+    is_late: bool = False
 
     def __post_init__(self) -> None:
+        self._latencies = deque([0.0], maxlen=5)
         self.declined = {mode: WeakSet[Sequence]() for mode in Mode}
         # Lookup indexes each sequence afresh.
         self.prefills = {Mode.MODEL: Prefills(self.hello.cache_tokens), Mode.LOOKUP: Prefills(0)}
@@ -174,13 +182,25 @@ class DrafterConnection:
                 sequence_id, state.step, path, tokens, asked, prices, state.early_trees, traceparent
             )
 
-    def owes_since(self, sequences: Collection[Sequence]) -> float | None:
-        """When it was asked for the oldest tree that is due for these, or that its trial needs."""
-        states = self.states.values()
-        if self.on_trial:
-            return min((each.tried_at for each in states if each.tried_at), default=None)
-        due = (e.asked_at for e in states if e.stage is Stage.DUE and e.sequence in sequences)
-        return min(due, default=None)
+    def due(self) -> list[DraftState]:
+        return [each for each in self.states.values() if each.stage is Stage.DUE]
+
+    def tried_since(self) -> float | None:
+        """When it was asked for the oldest tree that no step waits for."""
+        if not (self.on_trial or self.is_late):
+            return None
+        return min((each.tried_at for each in self.states.values() if each.tried_at), default=None)
+
+    def patience(self, least: float) -> float:
+        """The seconds after which a tree is late."""
+        return max(least, SLACK * median(self._latencies))
+
+    def note_lateness(self) -> None:
+        """Greedy and seeded sequences go on, since no tree can change their tokens."""
+        self.is_late = True
+        for state in self.due():
+            if state.sequence.rules.sampling.repeatable:
+                state.stage, state.tried_at = Stage.LATE, state.asked_at
 
     def receive(self, event: DrafterEvent, *, vocab_size: int, now: float) -> None:
         if isinstance(event, Crowding):
@@ -194,6 +214,8 @@ class DrafterConnection:
         state = self.states.get(event.sequence_id)
         if state is None:
             return  # the event crossed the sequence's close
+        if self.is_late and isinstance(event, Draft):
+            self._recover(now)
         match event:
             case Ready(_, seconds) if state.stage is Stage.PREFILLING:
                 state.stage = Stage.READY
@@ -213,6 +235,14 @@ class DrafterConnection:
                 if state.stage is Stage.DUE and assumed in ((), state.assumable):
                     tree.validate(vocab_size=vocab_size, max_nodes=state.budget)
                     self._take(state, event, now)
+                    self._latencies.append(state.latency)
+
+    def _recover(self, now: float) -> None:
+        if since := self.tried_since():
+            self._latencies.append(now - since)
+        self.is_late = False
+        for state in self.states.values():
+            state.tried_at = 0
 
     def _ask(
         self, state: DraftState, verdict: Verdict, limits: DraftLimits, now: float
@@ -226,7 +256,10 @@ class DrafterConnection:
             self.prefills[state.mode].note_read(state.keys)
         nodes, prices = self._offer(state, limits)
         state.offered, state.has_match = nodes, False
-        if not self.on_trial:
+        if self.is_late:
+            self._await_tree(state, verdict, 0, limits)
+            state.stage = Stage.LATE
+        if not (self.on_trial or self.is_late):
             nodes = self.scheduler.grant(state.sequence, nodes)
             self._await_tree(state, verdict, nodes, limits)
         elif nodes:

@@ -1,6 +1,7 @@
 """The attached drafters: which sequences each gets, within what limits, and how that turned out."""
 
 import logging
+import math
 import time
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -55,6 +56,7 @@ class DrafterPool:
         self._target, self._features = engine.target, engine.features
         self._scheduler, self._costs, self._feed = engine.scheduler, Costs(), FeatureFeed(engine)
         self._timeout, self._overlap = settings.draft_timeout, settings.overlap
+        self._patience = settings.draft_patience
         self.connections: dict[DrafterConnection, dict[Mode, Planner]] = {}
         self._has_timed_out, self.gain = False, Gain(self._costs)
 
@@ -129,22 +131,34 @@ class DrafterPool:
         bare = [each for each in sequences if each.usage.steps and not each.tree]
         return {each: self._why_undrafted(each, states.get(each)) for each in bare}
 
-    def time_to_wait(self, sequences: Collection[Sequence]) -> float:
-        """How long to wait for their trees, or 0 if none is due. Drops overdue drafters.
+    def stalled(self) -> set[Sequence]:
+        """Notes late drafters, and drops overdue ones. Gives what must still wait for the former.
 
-        The timeout is for faults only: stepping without a late tree would favour small trees.
+        An unseeded sequence waits until the timeout, which is for faults only: stepping without a
+        late tree would favour small trees.
         """
-        now, waits = time.monotonic(), []
+        now, stalled = time.monotonic(), set[Sequence]()
         for connection in list(self.connections):
-            if (since := connection.owes_since(sequences)) is None:
-                continue
-            if (left := since + self._timeout - now) <= 0:
+            asked = min((each.asked_at for each in connection.due()), default=now)
+            if min(asked, connection.tried_since() or now) + self._timeout <= now:
                 reason = f"no tree within --draft-timeout ({self._timeout:g} s)"
                 self.detach(connection, Dismissal(grpc.StatusCode.DEADLINE_EXCEEDED, reason))
                 self._has_timed_out = True
-            elif not connection.on_trial:
-                waits.append(left)
-        return min(waits, default=0)
+                continue
+            if asked + connection.patience(self._patience) < now:
+                connection.note_lateness()
+            if connection.is_late:
+                stalled.update(each.sequence for each in connection.due())
+        return stalled
+
+    def time_to_wait(self, sequences: Collection[Sequence]) -> float:
+        """How long to wait for their trees before `stalled` is asked again, or 0 if none is due."""
+        ends = []
+        for connection in self.connections:
+            if asked := [e.asked_at for e in connection.due() if e.sequence in sequences]:
+                patience = math.inf if connection.is_late else connection.patience(self._patience)
+                ends.append(min(asked) + min(patience, self._timeout))
+        return max(1e-3, min(ends) - time.monotonic()) if ends else 0
 
     def record(self, load: Load, step: Step, verdicts: list[Verdict]) -> None:
         """Keeps a step's verdicts to be sent, and shows each planner what its trees brought."""

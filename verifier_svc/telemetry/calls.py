@@ -1,7 +1,7 @@
 """A client's call, from either API: its span, its metrics and its line in the log.
 
-None of them gets text of a prompt or an answer. So a failure is known by its code alone, since
-its message may quote the request.
+None of them gets text of a prompt or an answer. So a failure is known by its code, and in the log
+by as much of its message as cannot quote the request.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ import grpc
 from opentelemetry import propagate
 from opentelemetry.trace import SpanKind, StatusCode, format_trace_id
 
-from draftwire.errors import RequestError
+from draftwire.errors import RequestError, reason_of
 from draftwire.protocol.generation import FinishReason, Request, Usage
 from draftwire.telemetry.providers import Telemetry
 from draftwire.telemetry.spans import Timeline, context_of, encode_traceparent
@@ -29,6 +29,12 @@ log = logging.getLogger(__name__)
 
 ID_HEADER = "x-request-id"
 Code = grpc.StatusCode
+
+
+def log_refusal(route: str, error: RequestError) -> None:
+    """For a request that did not become a `Call`."""
+    fields = {"route": route, "code": error.code.name, "reason": reason_of(error)}
+    log.info("request refused", extra={"fields": fields})
 
 
 class Calls:
@@ -52,9 +58,13 @@ class Calls:
     def count(self, code: Code, calls: int = 1) -> None:
         self._ended.add(calls, {"model_name": self.model, "code": code.name})
 
+    def turn_away(self, route: str, error: RequestError) -> None:
+        self.count(error.code)
+        log_refusal(route, error)
+
     @contextmanager
-    def answering(self, headers: Mapping[str, Any], *, chat: bool) -> Iterator["Call"]:
-        call = Call(self, headers, "chat" if chat else "text_completion")
+    def answering(self, route: str, headers: Mapping[str, Any], *, chat: bool) -> Iterator["Call"]:
+        call = Call(self, route, headers, "chat" if chat else "text_completion")
         try:
             with call.noting_failure():
                 yield call
@@ -71,7 +81,10 @@ class _Sample:
 
 
 class Call:
-    def __init__(self, calls: Calls, headers: Mapping[str, Any], operation: str) -> None:
+    def __init__(
+        self, calls: Calls, route: str, headers: Mapping[str, Any], operation: str
+    ) -> None:
+        self._route = route
         self.id, self._calls, self._code = uuid.uuid4().hex, calls, Code.OK
         self._start, self._timeline = time.perf_counter(), Timeline(calls.tracer)
         self._names = {
@@ -121,16 +134,17 @@ class Call:
             sample.usage = replace(output.usage, completion_tokens=made)
 
     def fail(self, code: Code, cause: str = "") -> None:
-        """The first failure counts. Only our own faults have a cause that quotes no request."""
+        """The first failure counts. The log gets `cause`, so that must not quote the request."""
         if self._code == Code.OK:
-            self._code, self._cause = code, {"cause": cause} if code == Code.INTERNAL else {}
+            name = "cause" if code == Code.INTERNAL else "reason"
+            self._code, self._cause = code, {name: cause} if cause else {}
 
     @contextmanager
     def noting_failure(self) -> Iterator[None]:
         try:
             yield
         except RequestError as error:
-            self.fail(error.code, str(error))
+            self.fail(error.code, reason_of(error))
             raise
         except (asyncio.CancelledError, GeneratorExit):
             self.fail(Code.CANCELLED)
@@ -172,6 +186,7 @@ class Call:
         fields = {
             "request_id": self.id,
             "trace_id": format_trace_id(self._span.get_span_context().trace_id),
+            "route": self._route,
             "code": self._code.name,
             "seconds": round(seconds, 3),
         }

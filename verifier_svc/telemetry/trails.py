@@ -47,7 +47,7 @@ class Trail:
             add, attributes = self._timeline.add, self._sample | _attributes(step, verdict)
             parent = add("step", self._request, since, step.end, attributes)
             add("wait_for_tree" if verdict.awaited else "schedule", parent, since, step.start)
-            add("forward", parent, step.start, step.forwarded)
+            add("forward", parent, step.start, step.forwarded, _load(step, verdict))
             add("verify", parent, step.forwarded, step.verified)
             add("rollback", parent, step.verified, step.end)
             if verdict.draft:
@@ -68,16 +68,22 @@ class Trail:
             add("prefill", self._request, started, end, self._sample | tokens)
 
 
-def _attributes(step: Step, verdict: Verdict) -> dict[str, AttributeValue]:
-    sequence, tree = verdict.sequence, verdict.tree
-    attributes: dict[str, AttributeValue] = {
-        "draftwire.step": sequence.usage.steps - 1,
-        "draftwire.tree.nodes": len(tree),
-        "draftwire.tree.depth": max(map(len, tree.token_paths())),
-        "draftwire.accepted": len(verdict.path),
+def _load(step: Step, verdict: Verdict) -> dict[str, AttributeValue]:
+    """What the pass carried."""
+    return {
+        "draftwire.tree.nodes": len(verdict.tree),
         "draftwire.batch.size": step.sequences,
         "draftwire.batch.rows": step.rows,
         "draftwire.batch.prefill_rows": step.prefill_rows,
+        "draftwire.batch.context": round(step.context),
+    }
+
+
+def _attributes(step: Step, verdict: Verdict) -> dict[str, AttributeValue]:
+    attributes = _load(step, verdict) | {
+        "draftwire.step": verdict.sequence.usage.steps - 1,
+        "draftwire.tree.depth": max(map(len, verdict.tree.token_paths())),
+        "draftwire.accepted": len(verdict.path),
     }
     if verdict.undrafted:
         attributes["draftwire.undrafted"] = str(verdict.undrafted)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -27,6 +26,7 @@ from draftwire.backends.cpu.layers import as_rows, packed_norm
 from draftwire.backends.cpu.sampling import CpuSampler
 from draftwire.cache.kv import Attention
 from draftwire.cache.plan import CachePlan, Sizes
+from draftwire.serving.cgroups import available_memory
 from draftwire.serving.hardware import own_cores
 from draftwire.settings import Dtype
 from draftwire.weights.formats import ROUNDED, Format, held_dtype
@@ -119,4 +119,4 @@ class CpuBackend(Backend):
         return CpuExecutor(plan, sizes)
 
     def free_memory(self) -> int:
-        return psutil.virtual_memory().available
+        return available_memory()

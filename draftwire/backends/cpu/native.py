@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from draftwire.serving.cgroups import usable_cores
+
 
 def load(instruction_set: str) -> Any:
     return importlib.import_module(f"draftwire.backends.cpu._cpu_{instruction_set}")
@@ -14,5 +16,5 @@ INSTRUCTION_SETS: list[str] = load("baseline").instruction_sets()  # those that 
 kernels = load(INSTRUCTION_SETS[0])
 
 # torch counts the physical cores that this process may use, and heeds OMP_NUM_THREADS.
-THREADS = torch.get_num_threads()
+THREADS = min(torch.get_num_threads(), usable_cores())
 kernels.set_thread_count(THREADS)

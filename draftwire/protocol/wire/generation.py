@@ -155,6 +155,8 @@ def decode_model_info(message: pb.GetModelInfoResponse) -> ModelInfo:
         max_context=message.max_context,
         eos_token_ids=tuple(message.eos_token_ids),
         has_chat_template=message.has_chat_template,
+        fingerprint=message.fingerprint,
+        drafters=message.drafters,
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from google.protobuf.wrappers_pb2 import UInt64Value
 
-from draftwire.errors import ProtocolError
+from draftwire.errors import ProtocolError, RequestError, reason_of
 from draftwire.protocol.speculation import (
     Close,
     Crowding,
@@ -68,6 +68,8 @@ def encode_welcome(welcome: Welcome) -> bytes:
 
 def decode_welcome(message: pb.SpeculateResponse) -> Welcome:
     welcome = message.welcome
+    if min(welcome.vocab_size, welcome.max_nodes, welcome.max_proposal_tokens) < 1:
+        raise ProtocolError("the first message must be a welcome, with sizes above 0")
     return Welcome(
         welcome.model,
         welcome.vocab_size,
@@ -116,10 +118,15 @@ def _varint(positive: int) -> bytes:
 
 
 def decode_verifier_events(batch: pb.SpeculateResponse) -> list[VerifierEvent]:
-    return [_decode_verifier_event(message) for message in batch.events]
+    """One of a kind that is not known is a newer verifier's, and is skipped."""
+    try:
+        return [event for each in batch.events if (event := _decode_verifier_event(each))]
+    except (RequestError, ValueError) as error:
+        reason = reason_of(error) if isinstance(error, RequestError) else error
+        raise ProtocolError(f"malformed open: {reason}") from None
 
 
-def _decode_verifier_event(message: pb.VerifierEvent) -> VerifierEvent:
+def _decode_verifier_event(message: pb.VerifierEvent) -> VerifierEvent | None:
     match message.WhichOneof("event"):
         case "open":
             return _decode_open(message.sequence_id, message.open, message.traceparent)
@@ -129,7 +136,7 @@ def _decode_verifier_event(message: pb.VerifierEvent) -> VerifierEvent:
             return Features(message.sequence_id, message.features.start, message.features.data)
         case "close":
             return Close(message.sequence_id, message.traceparent, tuple(message.close.tokens))
-    raise ProtocolError("the verifier sent an event of an unknown kind")
+    return None
 
 
 def _encode_verdict(event: Verdict) -> pb.Verdict:

@@ -31,9 +31,21 @@ async def as_json_errors(request: web.Request, handler: Handler) -> web.StreamRe
         status, body = refusal(error)
     except web.HTTPError as error:
         status = error.status
-        body = _error(status, f"{request.method} {request.path}: {error.text}")
+        body = _error(status, f"{request.method} {request.path[:128]}: {error.text}")
     headers = {"WWW-Authenticate": "Bearer"} if status == HTTPStatus.UNAUTHORIZED else None
     return web.json_response(body, status=status, headers=headers)
+
+
+def as_request_error(error: RequestError | web.HTTPError) -> RequestError:
+    """For the log and the metrics, which go by gRPC's codes."""
+    if isinstance(error, RequestError):
+        return error
+    codes: dict[int, grpc.StatusCode] = {
+        HTTPStatus.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
+        HTTPStatus.REQUEST_TIMEOUT: grpc.StatusCode.CANCELLED,
+        HTTPStatus.REQUEST_ENTITY_TOO_LARGE: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    }
+    return RequestError(error.reason, codes.get(error.status, grpc.StatusCode.INVALID_ARGUMENT))
 
 
 def refusal(error: RequestError) -> tuple[int, Json]:

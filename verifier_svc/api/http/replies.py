@@ -31,6 +31,7 @@ class Reply(ABC):
         self._usage = Usage()
 
     def whole(self, answers: Sequence[Completion]) -> Json:
+        """But for the logprobs."""
         choices = [
             self._choice(index, answer) | self._whole_text(answer)
             for index, answer in enumerate(answers)
@@ -40,7 +41,12 @@ class Reply(ABC):
     def parts(self, chunk: Chunk) -> Iterator[Json]:
         """The event for a chunk, unless it has nothing to tell."""
         if self._has_news(chunk):
-            yield self._part(self._choice(chunk.sample_index, chunk) | self._part_text(chunk))
+            choice = self._choice(chunk.sample_index, chunk) | {"logprobs": self.logprobs(chunk)}
+            yield self._part(choice | self._part_text(chunk))
+
+    def logprobs(self, chunk: Chunk) -> Json | None:
+        """Each field is a list that the choice's next chunk continues, or null."""
+        return self._scores(chunk.sample_index, chunk) if self._logprobs else None
 
     def last_part(self) -> Json:
         return self._head | {"object": self.PART, "choices": [], "usage": self._counts()}
@@ -56,8 +62,7 @@ class Reply(ABC):
             # A prompt counts once, however many samples it has.
             again = index % self._samples
             self._usage += replace(usage, prompt_tokens=0, cached_tokens=0) if again else usage
-        logprobs = self._scores(index, part) if self._logprobs else None
-        return {"index": index, "logprobs": logprobs, "finish_reason": part.finish_reason}
+        return {"index": index, "finish_reason": part.finish_reason}
 
     def _counts(self) -> Json:
         usage = self._usage
@@ -87,7 +92,7 @@ class Reply(ABC):
     def _part_text(self, chunk: Chunk) -> Json: ...
 
     @abstractmethod
-    def _scores(self, index: int, part: Part) -> Json: ...
+    def _scores(self, index: int, part: Chunk) -> Json: ...
 
 
 class ChatReply(Reply):
@@ -126,7 +131,7 @@ class ChatReply(Reply):
             self._calls[chunk.sample_index] += len(chunk.tool_calls)
         return {"delta": delta | {"content": chunk.text} if chunk.text or not delta else delta}
 
-    def _scores(self, index: int, part: Part) -> Json:
+    def _scores(self, index: int, part: Chunk) -> Json:
         def entry(each: Logprob) -> Json:
             return {"token": _name(each), "logprob": _number(each), "bytes": list(each.piece)}
 
@@ -149,7 +154,7 @@ class CompletionReply(Reply):
     def _part_text(self, chunk: Chunk) -> Json:
         return {"text": chunk.text}
 
-    def _scores(self, index: int, part: Part) -> Json:
+    def _scores(self, index: int, part: Chunk) -> Json:
         offsets = []
         for each in part.logprobs:
             offsets.append(self._lengths[index])
@@ -176,13 +181,14 @@ class EchoReply(CompletionReply):
     def _echoing(self, index: int, part: P) -> P:
         if self._alone and part.usage:
             usage = replace(part.usage, completion_tokens=0)
-            part = replace(part, text="", logprobs=(), finish_reason="length", usage=usage)
+            part = replace(part, text="", finish_reason="length", usage=usage)
         if index in self._begun:
             return part
         self._begun.add(index)
         return replace(part, text=self._prompts[index // self._samples] + part.text)
 
-    def _scores(self, index: int, part: Part) -> Json:
+    def _scores(self, index: int, part: Chunk) -> Json:
+        part = replace(part, logprobs=()) if self._alone else part
         if not part.prompt_logprobs:
             return super()._scores(index, part)
         text = self._prompts[index // self._samples]

@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from draftwire.errors import RequestError
-from draftwire.protocol.generation import Chunk, Completion, Request
+from draftwire.protocol.generation import Chunk, Request
 from draftwire.serving.secret import HEADER
 from verifier_svc.api.http.bodies import (
     Body,
@@ -22,12 +22,13 @@ from verifier_svc.api.http.bodies import (
     TokenizeBody,
 )
 from verifier_svc.api.http.cors import allow_origins
-from verifier_svc.api.http.errors import as_json_errors, refusal
+from verifier_svc.api.http.errors import as_json_errors, as_request_error, refusal
 from verifier_svc.api.http.fields import Document
 from verifier_svc.api.http.replies import ChatReply, CompletionReply, EchoReply, Json, Reply
+from verifier_svc.api.http.whole import WholeBody
 from verifier_svc.api.verifier import Verifier, require_loaded
 from verifier_svc.settings import VerifierSettings
-from verifier_svc.telemetry.calls import ID_HEADER, Call, Calls
+from verifier_svc.telemetry.calls import ID_HEADER, Call, Calls, log_refusal
 
 CALL_ID = web.RequestKey("call_id", str)
 OPEN_PATHS = ("/health", "/metrics")
@@ -40,7 +41,7 @@ class OpenAiApi:
     ) -> None:
         self._loaded, self._calls, self._started = loaded, calls, int(time.time())
         self._limits, self._api_key = settings.limits, settings.access.api_key
-        self._origins = settings.allowed_origin
+        self._origins, self._idle_timeout = settings.allowed_origin, settings.idle_timeout
 
     def application(self) -> web.Application:
         app = web.Application(
@@ -62,19 +63,22 @@ class OpenAiApi:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        key, code = self._api_key, grpc.StatusCode.UNAUTHENTICATED
-        if (
-            key
-            and request.path not in OPEN_PATHS
-            and not key.admits(request.headers.get(HEADER, ""))
-        ):
-            self._calls.count(code)
-            raise RequestError(key.refusal, code)
-        return await handler(request)
+        if request.path in OPEN_PATHS:
+            return await handler(request)
+        if (key := self._api_key) and not key.admits(request.headers.get(HEADER, "")):
+            stranger = RequestError(key.refusal, grpc.StatusCode.UNAUTHENTICATED)
+            self._calls.turn_away(_route(request), stranger)
+            raise stranger
+        try:
+            return await handler(request)
+        except (RequestError, web.HTTPError) as error:
+            if CALL_ID not in request:  # a call has its own line
+                log_refusal(_route(request), as_request_error(error))
+            raise
 
     async def _health(self, _: web.Request) -> web.Response:
-        require_loaded(self._loaded).admission.require_open()
-        return web.json_response({"status": "ok"})
+        (verifier := require_loaded(self._loaded)).admission.require_open()
+        return web.json_response({"status": "ok", "drafters": verifier.current_info().drafters})
 
     async def _models(self, _: web.Request) -> web.Response:
         return web.json_response({"object": "list", "data": [self._describe(None)]})
@@ -106,27 +110,41 @@ class OpenAiApi:
         return web.json_response(names | {"chat_template": verifier.preparer.chat.template.default})
 
     async def _parse(self, request: web.Request, kind: type[D], call: Call | None = None) -> D:
-        return await asyncio.to_thread(kind.parse, await _read(request, call), self._limits)
+        return await asyncio.to_thread(kind.parse, await self._read(request, call), self._limits)
+
+    async def _read(self, request: web.Request, call: Call | None) -> bytes:
+        try:
+            return await _body(request, self._idle_timeout)
+        except web.HTTPError as error:
+            if call:
+                call.fail(as_request_error(error).code, error.text or "")
+            raise
+        except ConnectionError:
+            if call:
+                call.fail(grpc.StatusCode.CANCELLED)
+            raise
 
     def _serving(self, name: str | None) -> Verifier:
         verifier = require_loaded(self._loaded)
         if name not in (None, verifier.info.name):
-            message = f"the model {name!r} is not served here, only {verifier.info.name!r}"
+            message = f"the model {name[:140]!r} is not served here, only {verifier.info.name!r}"
             raise RequestError(message, grpc.StatusCode.NOT_FOUND)
         return verifier
 
     def _describe(self, name: str | None) -> Json:
-        info = self._serving(name).info
+        info = self._serving(name).current_info()
         return {
             "id": info.name,
             "object": "model",
             "created": self._started,
             "owned_by": "draftwire",
             "max_model_len": info.max_context,
+            "drafters": info.drafters,
         }
 
     async def _answer(self, request: web.Request, body_type: type[Body]) -> web.StreamResponse:
-        with self._calls.answering(request.headers, chat=body_type is ChatBody) as call:
+        is_chat = body_type is ChatBody
+        with self._calls.answering(_route(request), request.headers, chat=is_chat) as call:
             request[CALL_ID] = call.id
             body = await self._parse(request, body_type, call)
             verifier = self._serving(body.model)
@@ -136,9 +154,11 @@ class OpenAiApi:
                 if body.stream:
                     usage = body.stream_options.include_usage
                     return await _stream(request, chunks, reply, usage=usage)
-                answers = Completion.join_all([chunk async for chunk in chunks])
-            text = await asyncio.to_thread(lambda: _long_json(reply.whole(answers)))
-            return web.json_response(text=text)
+                whole = WholeBody(reply, self._limits.max_response_bytes)
+                with call.noting_failure():  # or closing the chunks would count as cancelling
+                    async for chunk in chunks:
+                        await whole.add(chunk)
+            return await whole.send(request)
 
 
 async def _reply(call: Call, verifier: Verifier, body: Body, asked: list[Request]) -> Reply:
@@ -152,21 +172,23 @@ async def _reply(call: Call, verifier: Verifier, body: Body, asked: list[Request
     return EchoReply(*about, texts, alone=body.max_tokens == 0)
 
 
-async def _read(request: web.Request, call: Call | None) -> bytes:
+def _route(request: web.Request) -> str:
+    return f"{request.method} {request.path}"[:128]
+
+
+async def _body(request: web.Request, seconds: float) -> bytes:
     try:
-        return await request.read()
+        async with asyncio.timeout(seconds):
+            return await request.read()
+    except TimeoutError:
+        cause = f"the body did not come within {seconds:g} s (--idle-timeout)"
+        raise web.HTTPRequestTimeout(text=cause) from None
     except web.RequestPayloadError as error:
         raise RequestError(f"the body cannot be read: {' '.join(str(error).split())}") from None
     except web.HTTPRequestEntityTooLarge as error:
-        if call:
-            call.fail(grpc.StatusCode.RESOURCE_EXHAUSTED)
         error.text = (
             f"the body must have at most {request.client_max_size} bytes (--max-request-bytes)"
         )
-        raise
-    except ConnectionError:
-        if call:
-            call.fail(grpc.StatusCode.CANCELLED)
         raise
 
 

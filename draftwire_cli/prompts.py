@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 
@@ -28,6 +28,7 @@ class Prompt:
     group: str
     line: int
     follow_ups: tuple[list[Message], ...] = ()  # what is said after each answer
+    record: object = field(default=None, compare=False)  # the whole line
 
     @property
     def turns(self) -> int:
@@ -57,11 +58,13 @@ def read_prompts(path: Path, *, raw: bool, conversations: bool = False) -> list[
             raise DraftwireError(
                 f'{place}: {fault}; write each line as {{"prompt": "…"}}'
             ) from None
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise DraftwireError(f"{place}: {error}") from None
         category = str(record.get("category") or "").strip().lower()
         group = "mt_bench" if "turns" in record and category in MT_BENCH else category
-        prompts.append(Prompt(turns[0] if turns else content, group, number, tuple(turns[1:])))
+        prompts.append(
+            Prompt(turns[0] if turns else content, group, number, tuple(turns[1:]), record)
+        )
     if not prompts:
         raise DraftwireError(f"{path} holds no prompts")
     return prompts
