@@ -42,8 +42,9 @@ def answer_all(
     rest, refused, tokens = [each for each in prompts if each.line not in done], 0, 0
     if done:
         console.print(f"{len(done)} of {len(prompts)} answers are in {output} already")
-    if not rest:
-        return _write(output, done) if output else None
+    if output and not rest:
+        _write(output, done)
+        return
     keeping = _saving(output, done) if output else _printing(prompts)
     with (
         keeping as keep,
@@ -129,7 +130,7 @@ def _write(path: Path, done: dict[int, Record]) -> None:
 
 
 def _read_done(path: Path, prompts: list[Prompt]) -> dict[int, Record]:
-    """Raises if the file holds anything but answers to these prompts, since it will be rewritten."""
+    """Raises if the file holds anything but answers to these prompts: it will be rewritten."""
     if not path.exists():
         return {}
     if not path.is_file():
@@ -137,8 +138,10 @@ def _read_done(path: Path, prompts: list[Prompt]) -> dict[int, Record]:
     inputs, done = {each.line: json.dumps(each.record) for each in prompts}, {}
     for number, line in enumerate(path.read_bytes().splitlines(keepends=True), 1):
         try:
-            record = json.loads(line) if line.decode("utf-8-sig").strip() else None
-            if record is not None and inputs[record["line"]] != json.dumps(record["input"]):
+            if not (text := line.decode("utf-8-sig").strip()):
+                continue
+            record = json.loads(text)
+            if inputs[record["line"]] != json.dumps(record["input"]):
                 raise KeyError(record["line"])
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             is_cut = isinstance(error, ValueError) and not line.endswith(b"\n")
@@ -147,6 +150,6 @@ def _read_done(path: Path, prompts: list[Prompt]) -> dict[int, Record]:
             raise DraftwireError(
                 f"{path}, line {number}: this is no answer to these prompts; name another --output"
             ) from None
-        if record and "error" not in record:
+        if "error" not in record:
             done[record["line"]] = record
     return done

@@ -52,7 +52,8 @@ def generate(
     if not output:
         require_output()
     if prompts:
-        return answer_all(read_prompts(prompts, raw=raw), request_for, server, output)
+        answer_all(read_prompts(prompts, raw=raw), request_for, server, output)
+        return
     text = _piped() if prompt is None else prompt
     with server.connected() as client, traced():
         request = request_for(text if raw else [Message("user", text)])

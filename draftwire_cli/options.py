@@ -25,7 +25,7 @@ PRIVATE_PORTS = VerifierSettings(ModelSettings(), port=0, draft_port=0, http_por
 ModelName = Annotated[
     str, Option(help="The target: a hub name, a folder, a GGUF file, or REPOSITORY:Q4_K_M.")
 ]
-ModelArgument = Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.")]
+ModelArgument = Annotated[str | None, Argument(metavar="MODEL", help="The same as --model.")]
 Raw = Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")]
 
 

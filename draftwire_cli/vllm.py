@@ -14,7 +14,7 @@ ADVICE = {
     "--data-parallel-size": "run that many verifiers, which can share drafters",
     "--download-dir": "set HF_HUB_CACHE",
     "--enable-auto-tool-choice": "leave it out, since tool calls are always on",
-    "--enable-chunked-prefill": "leave it out, since prefill is always in chunks of --prefill-chunk",
+    "--enable-chunked-prefill": "leave it out, and size the chunks by --prefill-chunk",
     "--enforce-eager": "leave it out, since a GPU always runs graphs",
     "--gpu-memory-utilization": "use --memory-fraction, a share of what the weights leave free",
     "--hf-token": "set HF_TOKEN",

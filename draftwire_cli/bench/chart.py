@@ -12,7 +12,13 @@ OURS, OTHERS, INK = "#1a7f5a", "#a9b1ba", "#1f2328"
 
 
 def chart(results: list[Figures]) -> str:
-    timed = [each for each in results if each.compared_rates]
+    timed = (each for each in results if each.compared_rates)
+    groups = groupby(timed, lambda each: f"{each.compared.capitalize()}, {each.title}")
+    return titled_chart({title: [*own] for title, own in groups})
+
+
+def titled_chart(groups: dict[str, list[Figures]]) -> str:
+    timed = [each for own in groups.values() for each in own]
     left = 2 * MARGIN + CHARACTER * max((len(each.system) for each in timed), default=0)
     scale = LONGEST_BAR / max((max(each.compared_rates) for each in timed), default=1)
     svg = Element("svg", {"xmlns": "http://www.w3.org/2000/svg", "font-family": "sans-serif"})
@@ -26,7 +32,7 @@ def chart(results: list[Figures]) -> str:
 
     add("rect", width="100%", height="100%", fill="white")
     y = MARGIN
-    for title, own in groupby(timed, lambda each: f"{each.compared.capitalize()}, {each.title}"):
+    for title, own in groups.items():
         add("text", title, x=MARGIN, y=y + 14, font_weight="bold")
         for each in own:
             y += ROW

@@ -15,19 +15,17 @@ from drafter_svc.settings import Method
 from draftwire import Client, DraftwireError, Request
 from draftwire_cli import options
 from draftwire_cli.bench.figures import Figures
-from draftwire_cli.bench.openai_peer import OpenAiPeer
+from draftwire_cli.bench.openai_peer import peers_named
 from draftwire_cli.bench.report import out, show
 from draftwire_cli.bench.running import MOST_AT_ONCE, measure
 from draftwire_cli.bench.saving import OutputOptions
-from draftwire_cli.bench.systems import System, draftwire_system
+from draftwire_cli.bench.systems import System, our_systems
 from draftwire_cli.bench.traffic import Codec, Pace, Traffic
 from draftwire_cli.groups import values_of
 from draftwire_cli.launcher import Services
 from draftwire_cli.prompts import pick, read_prompts
 from draftwire_cli.request import read_text
 from draftwire_cli.terminal import launch_with_progress
-
-OURS = {"Draftwire": False, "Draftwire, plain": True}
 
 
 class PeerDtype(StrEnum):
@@ -86,7 +84,7 @@ def bench(
     is_asked = options.is_given(context, "prefix_cache", "COMMANDLINE", "ENVIRONMENT")
     is_cached = pair.target.prefix_cache and is_asked
     pair = replace(pair, target=replace(pair.target, prefix_cache=is_cached))
-    servers = _servers(server or [], server_key, is_cached=is_cached)
+    servers = peers_named(server or [], server_key, is_cached=is_cached)
     traffic = Traffic(
         prompts,
         Codec(pair.verifier().model),
@@ -112,7 +110,7 @@ def bench(
     results, failures = list[Figures](), 0
     with launch_with_progress(pair) as services, Client(services.address) as client:
         about["options"] = _options(pair, services.method)
-        systems = {name: draftwire_system(client, plain=plain) for name, plain in OURS.items()}
+        systems = our_systems(client)
         unbatched = _transformers(pair, transformers or [])
         out.print(f"Prompts: {len(prompts)}. Tokens each: up to {max_tokens}. Rounds: {rounds}.")
         for pace in dict.fromkeys(paces):
@@ -124,7 +122,7 @@ def bench(
             show(figures, is_cached=is_cached)
             results += figures
             failures += len(chosen) - len({each.system for each in figures})
-        out.print(_peak_memory(services))
+        out.print(peak_memory(services))
     if failures:
         raise DraftwireError("not every system could be measured")
 
@@ -143,21 +141,6 @@ def _system_prompt(path: Path) -> str:
     return text
 
 
-def _servers(specs: list[str], key: str | None, *, is_cached: bool) -> dict[str, System]:
-    servers: dict[str, System] = {}
-    urls: set[str] = set()
-    for spec in specs:
-        if not (found := re.fullmatch(r"(?:(.+?)=)?(https?://\S+)", spec)):
-            raise DraftwireError(f"--server must be NAME=http://HOST:PORT/v1, not {spec!r}")
-        if (name := found[1] or found[2]) in {*OURS, *servers}:
-            raise DraftwireError(f"two systems are named {name!r}")
-        if is_cached and found[2] in urls:
-            raise DraftwireError(f"{found[2]} is named twice, and would share its cache")
-        urls.add(found[2])
-        servers[name] = OpenAiPeer(found[2], key)
-    return servers
-
-
 def _transformers(pair: options.PairOptions, dtypes: list[PeerDtype]) -> dict[str, System]:
     systems: dict[str, System] = {}
     for dtype in dtypes:
@@ -170,7 +153,7 @@ def _transformers(pair: options.PairOptions, dtypes: list[PeerDtype]) -> dict[st
     return systems
 
 
-def _peak_memory(services: Services) -> str:
+def peak_memory(services: Services) -> str:
     peaks = {}
     for role, process in services.processes.items():
         status = Path(f"/proc/{process.pid}/status")

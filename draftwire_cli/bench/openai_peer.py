@@ -1,6 +1,7 @@
 """Any server of OpenAI's completions API, as a system to compare with."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http.client import HTTPException, HTTPResponse
@@ -8,7 +9,7 @@ from typing import Any
 from urllib import error, request
 
 from draftwire import DraftwireError, Request, Sampling, Usage
-from draftwire_cli.bench.systems import Answer
+from draftwire_cli.bench.systems import OURS, Answer, System
 from draftwire_cli.timing import Stopwatch
 
 TIMEOUT = 1800  # seconds of silence; a large batch may prefill for long
@@ -83,3 +84,18 @@ class OpenAiPeer:
             raise DraftwireError(f"no answer from {url}: {failure}") from None
         except (ValueError, LookupError, TypeError, AttributeError) as failure:
             raise DraftwireError(f"{url} does not speak OpenAI's API: {failure!r}") from None
+
+
+def peers_named(specs: list[str], key: str | None, *, is_cached: bool) -> dict[str, System]:
+    servers: dict[str, System] = {}
+    urls: set[str] = set()
+    for spec in specs:
+        if not (found := re.fullmatch(r"(?:(.+?)=)?(https?://\S+)", spec)):
+            raise DraftwireError(f"--server must be NAME=http://HOST:PORT/v1, not {spec!r}")
+        if (name := found[1] or found[2]) in {*OURS, *servers}:
+            raise DraftwireError(f"two systems are named {name!r}")
+        if is_cached and found[2] in urls:
+            raise DraftwireError(f"{found[2]} is named twice, and would share its cache")
+        urls.add(found[2])
+        servers[name] = OpenAiPeer(found[2], key)
+    return servers

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from draftwire import Client, Completion, Profile, Request, Usage
 from draftwire_cli.timing import Stopwatch
 
+OURS = {"Draftwire": False, "Draftwire, plain": True}
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -31,3 +33,7 @@ def draftwire_system(client: Client, *, plain: bool = False) -> System:
         return Answer(whole.token_ids, watch, whole.text, whole.usage, whole.profile)
 
     return answer
+
+
+def our_systems(client: Client) -> dict[str, System]:
+    return {name: draftwire_system(client, plain=plain) for name, plain in OURS.items()}

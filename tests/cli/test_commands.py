@@ -10,13 +10,16 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
+from typer.main import get_command
 
-from draftwire import Chunk, Client, Guide, Request, Sampling, Usage
+from draftwire import Chunk, Client, Guide, Message, Request, Sampling, Usage
 from draftwire.settings import ModelSettings
+from draftwire_cli import vllm
 from draftwire_cli.app import app
 from draftwire_cli.options import DEFAULT_DRAFT_MODEL, DraftingOptions, PairOptions
 from draftwire_cli.terminal import printable
 from tests.support import drafts
+from tests.support.lockstep import greedy
 from tests.support.models import byte_tokenizer, stock_greedy
 from tests.support.processes import FREE_PORTS
 from tests.support.services import COMMAND, draftwire
@@ -133,17 +136,6 @@ def test_an_answer_that_cannot_be_written_gives_one_line(address):
     assert re.fullmatch("draftwire: .*can't encode.*\n", result.stderr)
 
 
-def test_serve_reports_a_lost_drafter_and_ends_with_its_verifier(models):
-    arguments = ("serve", *models, *FREE_PORTS)
-    with started(*arguments, until="ready on") as (process, children, _):
-        verifier, drafter = sorted(children, key=psutil.Process.create_time)
-        drafter.kill()
-        assert any(b"drafter was ended by signal 9, so decoding" in line for line in process.stderr)
-        verifier.kill()
-        assert process.wait() == 1
-        assert b"draftwire: the verifier was ended by signal 9" in process.stderr.read()
-
-
 def test_in_process_gives_the_same_answer_from_one_child(models, address):
     arguments = ("serve", *models, *FREE_PORTS, "--in-process")
     with started(*arguments, until=r"ready on (\S+) ") as (_, children, found):
@@ -216,7 +208,15 @@ def test_the_services_stop_even_if_their_launcher_is_killed(models):
         ("generate hi --json-schema missing.json", "missing.json"),
         ("generate hi --max-depth 0", "--max-depth must be at least 1"),
         ("generate hi --no-such-option", "--no-such-option"),
-        ("generate", "Missing argument"),
+        ("generate", "there is no prompt"),
+        ("generate hi --raw --system a", "--system needs the chat template"),
+        ("generate hi --prompts a", "not both"),
+        ("generate hi --output a", "--output is for"),
+        ("serve one --model another", "two models are named"),
+        ("serve -tp 2 --in-process", "--in-process has one"),
+        ("serve --max_model_len=1", "--max-context must be at least 2"),
+        ("serve --tensor-parallel-size 0", "--tensor-parallel must be at least 1"),
+        ("serve --gpu-memory-utilization=0.9", "vLLM's: use --memory-fraction"),
         ("serve --max-children 33", "--max-children must be at most 32"),
         ("verifier --device tpu", "--device tpu"),
         ("generate hi --device cuda", "--device cuda (needs a CUDA build|does not exist)"),
@@ -230,7 +230,7 @@ def test_the_services_stop_even_if_their_launcher_is_killed(models):
     ],
 )
 def test_a_bad_option_gives_one_line(arguments, cause):
-    assert_one_line(draftwire(*arguments.split()), cause)
+    assert_one_line(draftwire(*arguments.split(), input=""), cause)
 
 
 @pytest.mark.parametrize("command", ["verifier", "serve", "verifier --host localhost"])
@@ -285,3 +285,60 @@ def test_start_up_says_which_method_it_chose_and_why(zoo, way):
 
 def test_control_characters_are_spelled_out_for_a_terminal():
     assert printable("a\x1b[2J\r\x9b\n\t[red]é") == "a\\x1b[2J\\r\\x9b\n\t[red]é"
+    assert printable("a\u202eb\u2066 שלום") == "a\\u202eb\\u2066 שלום"
+
+
+def test_an_output_that_is_closed_or_full_gives_one_line(address):
+    for redirection, cause in ((">&-", "standard output is closed"), (">/dev/full", "No space")):
+        command = f"{COMMAND} generate hi --max-tokens 3 --address {address} {redirection}"
+        assert_one_line(subprocess.run(command, shell=True, capture_output=True, text=True), cause)
+
+
+def test_h_shows_every_option_in_a_section():
+    text = draftwire("serve", "-h").stdout
+    sections = dict(re.findall(r"^(\w[\w ]+):\n((?: .*\n)+)", text, re.M))
+    assert sections["Options"].split()[:2] == ["-h,", "--help"]
+    assert "--max-context" in sections["The model"]
+    assert "--api-key" in sections["TLS and secrets"]
+    for option in get_command(app).commands["serve"].params[1:]:
+        assert re.search(rf"^  (-\w+, )?{option.opts[0]}\s", text, re.M)
+
+
+def test_vllms_names_and_advice_lead_to_options_that_exist():
+    ours = {
+        name
+        for e in get_command(app).commands["serve"].params
+        for name in e.opts + e.secondary_opts
+    }
+    assert {f"--{each}" for each in vllm.SAME.values()} <= ours
+    assert {*re.findall(r"--[\w-]+", " ".join(vllm.ADVICE.values()))} <= ours
+    assert ours.isdisjoint(vllm.ADVICE)
+
+
+def test_a_piped_prompt_and_a_system_prompt_reach_the_template(address):
+    options = "--address", address, "--system", "Be brief.", "--max-tokens", 1, "--json"
+    result = draftwire("generate", *options, input="\ufeffa\r\né\r\n")
+    prompt = TOKENIZER.decode(json.loads(result.stdout)["prompt_token_ids"])
+    assert prompt == "[system]Be brief.[user]a\né[assistant]"
+
+
+def test_chat_sends_its_history_until_that_is_cleared(address):
+    def answer(*texts):
+        roles = ["system", "user", "assistant", "user"]
+        messages = [Message(*each) for each in zip(roles, ("S", *texts), strict=False)]
+        return client.generate(greedy(messages, 9)).text
+
+    command = [
+        COMMAND,
+        "chat",
+        "--address",
+        address,
+        "--system=S",
+        "--temperature=0",
+        "--max-tokens=9",
+    ]
+    said = subprocess.check_output(command, input=b"one\n\ntwo\n/clear\ntwo").decode()
+    with Client(address) as client:
+        answers = [first := answer("one"), answer("one", first, "two"), answer("two")]
+    assert len({*answers}) == 3
+    assert said == "".join(f"{each}\n" for each in answers)

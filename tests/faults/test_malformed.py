@@ -23,6 +23,7 @@ from draftwire.sampling.tree import Proposal, Tree
 from draftwire.settings import ModelSettings
 from draftwire.v1 import generation_pb2 as pb
 from draftwire.v1.speculation_pb2 import SpeculateRequest, SpeculateResponse
+from tests.support.fuzzing import mutated
 from tests.support.lockstep import Lockstep, ScriptedDrafter, greedy
 from tests.support.models import stock_greedy
 from tests.support.services import running_verifier
@@ -91,15 +92,6 @@ def has_budget(event):
 @cache
 def runner(name):
     return ModelRunner(ModelSettings(name))
-
-
-@st.composite
-def mutated(draw, data):
-    """The bytes, with a few replaced, added or taken out."""
-    for _ in range(draw(st.integers(0, 3))):
-        at = draw(st.integers(0, len(data)))
-        data = data[:at] + draw(st.binary(max_size=2)) + data[at + draw(st.integers(0, 2)) :]
-    return data
 
 
 def varied(values, odd):

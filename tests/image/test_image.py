@@ -97,6 +97,6 @@ COMPILES = """
 import subprocess, sysconfig, torch, triton
 from draftwire.backends.cuda import driver
 assert driver.compile_kernels(driver.TEAMS, torch.bfloat16, (9, 0)).cubin
-gcc = ["gcc", "-shared", "-fPIC", "-I", sysconfig.get_path("include"), "-o", "/tmp/a.so", "-xc", "-"]
+gcc = ["gcc", "-shared", "-fPIC", "-I", sysconfig.get_path("include"), "-o/tmp/a.so", "-xc", "-"]
 subprocess.run(gcc, input=b"#include <Python.h>", check=True)
 """

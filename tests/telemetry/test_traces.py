@@ -102,6 +102,14 @@ async def test_a_request_is_one_trace_across_the_caller_and_both_services(zoo, c
     assert sum(step.attributes["draftwire.tree.nodes"] for step in steps) == usage.draft_tokens
     assert max(step.attributes["draftwire.tree.depth"] for step in steps) == 3
     assert {step.attributes["draftwire.batch.size"] for step in steps} == {1}
+    for step in steps:
+        load = step.named("forward")[0].attributes
+        assert load.items() <= step.attributes.items()
+        assert load["draftwire.batch.rows"] == 1 + load["draftwire.tree.nodes"]
+        assert (load["draftwire.batch.prefill_rows"], load["draftwire.batch.context"] > 0) == (
+            0,
+            True,
+        )
     drafted = [step for step in steps if step.attributes["draftwire.tree.nodes"]]
     assert len(drafted) == usage.drafted_steps > 0
     for step in drafted:
