@@ -42,7 +42,8 @@ class Services:
 
     def supervise(self) -> NoReturn:
         """Starts the drafter again whenever it ends. Raises what the verifier fails with."""
-        pause, started, due, lost = FIRST_PAUSE, time.monotonic(), None, None
+        pause, started, lost = FIRST_PAUSE, time.monotonic(), None
+        due: float | None = None
         while True:
             try:
                 wait = None if due is None else max(0, due - time.monotonic())

@@ -82,8 +82,11 @@ class VerifierConnection:
             requests(), metadata=metadata_of(self._token)
         )
         session: Session | None = None
-        fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        drop = sender_to(lambda error: fault.done() or fault.set_exception(error))
+        faults = asyncio.Queue[ProtocolError]()  # that the model thread finds
+        drop = sender_to(faults.put_nowait)
+
+        async def fail() -> None:
+            raise await faults.get()
 
         async def read() -> None:
             nonlocal session
@@ -105,7 +108,7 @@ class VerifierConnection:
                 on_change()
 
         try:
-            await first_to_end(read(), asyncio.wait_for(fault, None))
+            await first_to_end(read(), fail())
         finally:
             call.cancel()
             outbox.put_nowait(None)

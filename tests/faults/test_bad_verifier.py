@@ -26,7 +26,8 @@ from tests.support.services import drafter_settings, running_drafter_with, runni
 
 PROMPT = (9, 8, 7)
 WELCOME = Welcome("bad", 259, 9, 32, True)
-OPEN = Open(0, PROMPT * 2, 6, Rules(Sampling(top_k=5, presence_penalty=1)), "", prediction=(1, 2))
+RULES = Rules(sampling=Sampling(top_k=5, presence_penalty=1))
+OPEN = Open(0, PROMPT * 2, 6, RULES, "", prediction=(1, 2))
 FIRST = Verdict(0, 1, (), (5,), 4, Prices((0.1, 0.2), 1.0), 1)
 
 
@@ -42,8 +43,8 @@ def too_hot():
 
 FAULTS = {
     "malformed open": too_hot(),
-    "not in its tree": encoded(replace(FIRST, path=(40,))),
-    "outside the vocabulary": encoded(replace(FIRST, tokens=(259,))),
+    "not in its tree": encoded(FIRST._replace(path=(40,))),
+    "outside the vocabulary": encoded(FIRST._replace(tokens=(259,))),
     "opened twice": encoded(OPEN),
     "not a SpeculateResponse": b"\xff\xff",
 }
@@ -98,7 +99,7 @@ async def test_only_the_bad_stream_is_dropped(zoo, fault, caplog):
 def test_no_random_event_fails_a_step_or_keeps_a_page(zoo):
     method = load_drafter(drafter_settings(zoo.draft, "127.0.0.1:1", with_lookup=True))
     engine, outcomes = Lockstep(zoo.target).attach(method).engine, set()
-    script = [OPEN, FIRST, replace(FIRST, step=2, path=(0,)), Close(0, "", (1, 2))]
+    script = [OPEN, FIRST, FIRST._replace(step=2, path=(0,)), Close(0, "", (1, 2))]
     whole = [*map(encoded, script)]
 
     @settings(max_examples=1500)

@@ -56,7 +56,7 @@ class WholeBody:
         response.content_length, unsent = sum(map(len, pieces)), bytearray()
         with suppress(ConnectionError):  # the client has gone
             await response.prepare(request)
-            for piece in map(memoryview, pieces):
+            for piece in pieces:
                 for start in range(0, len(piece), PIECE):
                     unsent += piece[start : start + PIECE]
                     if len(unsent) >= PIECE:
@@ -82,7 +82,7 @@ class WholeBody:
             yield b", " * bool(index) + _opening(fields, "logprobs")
             for at, (name, column) in enumerate(choice.columns.items()):
                 yield f'{", " if at else "{"}"{name}": '.encode()
-                yield from [b"null"] if column is None else [b"[", column, b"]"]
+                yield from (b"null",) if column is None else (b"[", column, b"]")
             yield b"}}" if choice.columns else b"null}"
         yield b"]}"
 
