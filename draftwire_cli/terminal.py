@@ -53,11 +53,11 @@ def launch_with_progress(pair: PairOptions) -> Iterator[Services]:
     columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     lines: dict[str, TaskID] = {}
-    stages: set[str] = set()
+    stages, choices = set[str](), list[str]()
 
     def show(settings: Settings, status: Status) -> None:
         if status.method:
-            console.print(printable(status.text))
+            choices.append(printable(status.text))  # moot if the target then fails to load
             return
         role = role_of(settings)
         label = f"{role} {printable(settings.name)}"
@@ -74,4 +74,6 @@ def launch_with_progress(pair: PairOptions) -> Iterator[Services]:
             services = stack.enter_context(
                 launch(verifier, drafter, in_process=pair.in_process, show=show)
             )
+        for each in choices:
+            console.print(each)
         yield services
