@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import grpc
@@ -31,7 +31,9 @@ class ServerOptions:
 
     @contextmanager
     def connected(self) -> Iterator[Client]:
-        if self.address and self.pair != options.DEFAULT_PAIR:
+        usual = options.DEFAULT_PAIR  # but for --max-batch, which also paces a batch of prompts
+        usual = replace(usual, target=replace(usual.target, max_batch=self.pair.target.max_batch))
+        if self.address and self.pair != usual:
             console.print(f"the model and tree options are ignored: {self.address} has its own")
         key, tls = (
             (self.api_key.secret(), self.dialling.settings()) if self.address else (None, None)

@@ -1,6 +1,7 @@
 """`generate --prompts`: answers a file of prompts together, and keeps what is done."""
 
 import json
+import os
 import sys
 import time
 from collections import deque
@@ -41,7 +42,9 @@ def answer_all(
     done = _read_done(output, prompts) if output else {}
     rest, refused, tokens = [each for each in prompts if each.line not in done], 0, 0
     if done:
-        console.print(f"{len(done)} of {len(prompts)} answers are in {output} already")
+        console.print(
+            f"{output} has {len(done)} of the {len(prompts)} answers, which are kept as they are"
+        )
     if output and not rest:
         _write(output, done)
         return
@@ -122,7 +125,10 @@ def _write(path: Path, done: dict[int, Record]) -> None:
     new = path.with_name(f".{path.name}.new")
     try:
         path.touch()
-        new.write_text("".join(f"{json.dumps(done[line])}\n" for line in sorted(done)), "ascii")
+        with new.open("w", encoding="ascii") as file:
+            file.writelines(f"{json.dumps(done[line])}\n" for line in sorted(done))
+            file.flush()
+            os.fsync(file)
         copymode(path, new)
         new.replace(path)
     except OSError as error:
@@ -141,7 +147,9 @@ def _read_done(path: Path, prompts: list[Prompt]) -> dict[int, Record]:
             if not (text := line.decode("utf-8-sig").strip()):
                 continue
             record = json.loads(text)
-            if inputs[record["line"]] != json.dumps(record["input"]):
+            # A prompt that failed may have been mended since.
+            asked, own = json.dumps(record["input"]), inputs.get(record["line"])
+            if asked != own and "error" not in record:
                 raise KeyError(record["line"])
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             is_cut = isinstance(error, ValueError) and not line.endswith(b"\n")

@@ -23,7 +23,7 @@ from draftwire_cli.terminal import (
     show_error,
 )
 
-CLEAR = "/clear"
+PROMPT, CLEAR = "> ", "/clear"
 
 
 def chat(
@@ -71,7 +71,15 @@ def chat(
 def _typed() -> Iterator[str]:
     with suppress(ImportError):
         import_module("readline")  # which gives `input` editing keys and a history
-    with suppress(EOFError):
-        while True:
-            yield input("> ")
-    console.print()
+    while True:
+        try:
+            if not sys.stdout.isatty():
+                console.print(PROMPT, end="")
+            line = input(PROMPT * sys.stdout.isatty())
+        except KeyboardInterrupt:  # it clears the line, as in a shell
+            console.print()
+        except EOFError:
+            console.print()
+            return
+        else:
+            yield line

@@ -12,10 +12,10 @@ from multiprocessing import Pipe
 
 from draftwire.errors import DraftwireError, StartupError
 from draftwire.serving.service import Status
+from draftwire.telemetry import stderr
 from draftwire_cli.process import Settings, role_of
 from verifier_svc.sharded import Sharded
 
-STDERR = 2
 STOP_SECONDS = 3  # then a child is killed
 
 Reports = queue.SimpleQueue[tuple[Settings, Status | DraftwireError]]
@@ -34,7 +34,7 @@ def child(
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "draftwire_cli.process", str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
-            stdout=STDERR,  # libraries print, and our standard output is the answer's
+            stdout=stderr.DESCRIPTOR,  # libraries print, and our standard output is the answer's
             pass_fds=[theirs.fileno(), *([listener] if listener else [])],
             env={**(variables or {}), **os.environ},
             start_new_session=True,

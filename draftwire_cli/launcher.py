@@ -49,8 +49,12 @@ class Services:
                 wait = None if due is None else max(0, due - time.monotonic())
                 settings, status = self.reports.get(timeout=wait)
             except queue.Empty:
-                self.restart_drafter()
                 pause, started, due = min(2 * pause, LONGEST_PAUSE), time.monotonic(), None
+                try:
+                    self.restart_drafter()
+                except OSError as error:  # for want of memory, say
+                    log.warning("the drafter cannot start: %s; trying again in %d s", error, pause)
+                    due = started + pause
                 continue
             # A child that fails reports its error, and then its exit.
             if not isinstance(status, DraftwireError) or settings is lost:

@@ -14,7 +14,6 @@ import psutil
 from draftwire.distributed.rank import Rank
 from draftwire.errors import DraftwireError, StartupError
 from draftwire.serving.cgroups import usable_cores
-from draftwire.serving.hardware import own_cores
 from draftwire_cli.children import Reports, child
 from verifier_svc.settings import VerifierSettings
 from verifier_svc.sharded import Sharded
@@ -47,8 +46,7 @@ def rank_variables(count: int) -> dict[str, str]:
     """The environment of each of so many ranks on this machine, where the user has not set it."""
     if count == 1:
         return {}
-    physical = psutil.cpu_count(logical=False) or 1
-    cores = min(physical, len(own_cores()) or physical, usable_cores())
+    cores = min(psutil.cpu_count(logical=False) or 1, usable_cores())
     # Ranks take each other on trust, so their sockets stay on loopback, which is interface 1.
     loopback = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), socket.if_indextoname(1))
     return loopback | {"OMP_NUM_THREADS": str(max(1, cores // count))}

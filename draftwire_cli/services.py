@@ -25,13 +25,18 @@ from draftwire_cli.ranks import own_part
 from draftwire_cli.terminal import console, show_error
 from verifier_svc.settings import VerifierSettings
 
-MOST_RANKS = 1024
+
+def _in_range(ranks: int) -> int:
+    require_range("--tensor-parallel", ranks, 1, 1024)
+    return ranks
+
 
 Ranks = Annotated[
     int,
     Option(
         "--tensor-parallel",
         "-tp",
+        callback=_in_range,
         help="Split the target over this many GPUs, or processes on a CPU.",
     ),
 ]
@@ -47,7 +52,6 @@ def serve(
     tensor_parallel: Ranks = 1,
 ) -> None:
     """Serve a model over gRPC and the OpenAI API, with a verifier and its drafter."""
-    require_range("--tensor-parallel", tensor_parallel, 1, MOST_RANKS)
     if pair.in_process and tensor_parallel > 1:
         raise StartupError(
             "--tensor-parallel needs a process for each rank, and --in-process has one"
@@ -80,7 +84,6 @@ def verifier(
     tensor_parallel: Ranks = 1,
 ) -> None:
     """Serve the target model. It decodes plainly until a drafter attaches."""
-    require_range("--tensor-parallel", tensor_parallel, 1, MOST_RANKS)
     own = replace(own, model=replace(own.model, name=model), access=access.settings())
     with own_part(own, tensor_parallel) as settings:
         status = _run(settings)

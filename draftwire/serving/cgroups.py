@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from draftwire.serving.hardware import own_cores
+
 # A group's limit and its usage, in version 2 and in version 1.
 MEMORY_FILES = ("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes")
 UNLIMITED = "max", "-1"
@@ -27,8 +29,8 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The machine's, or the tightest quota rounded up. More threads would only be throttled."""
-    cores = [os.cpu_count() or 1]
+    """Those that it may run on, or the tightest quota rounded up."""
+    cores = [len(own_cores()) or os.cpu_count() or 1]
     for group in _groups("cpu", root):
         files = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"
         match [word for each in files for word in _words(group / each)]:

@@ -36,6 +36,7 @@ def stored_parts(
 ) -> Iterator[Part]:
     """Fetches the files with `wanted` tensors. Those of one quantised matrix make one part."""
     if repository.gguf:
+        prefetch(repository.gguf.files)
         yield from repository.gguf.parts
         return
     scheme = scheme_of(repository.read_json)

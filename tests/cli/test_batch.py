@@ -103,3 +103,12 @@ def test_a_file_that_holds_anything_else_is_not_overwritten(run, tmp_path, text)
     with pytest.raises(DraftwireError, match="line 1: this is no answer to these prompts"):
         run("--output", output)
     assert output.read_text() == text
+
+
+def test_a_refused_prompt_can_be_mended_and_the_batch_resumed(run, tmp_path):
+    with pytest.raises(DraftwireError, match="1 of the prompts failed"):
+        run("--output", output := tmp_path / "output", lines=[{"prompt": "a" * 3000}, *LINES[1:]])
+    run("--output", output)
+    assert [(each["input"], "text" in each) for each in records(output.read_text())] == [
+        (each, True) for each in LINES
+    ]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import re
 import signal
 import socket
@@ -19,6 +20,7 @@ from draftwire_cli.app import app
 from draftwire_cli.options import DEFAULT_DRAFT_MODEL, DraftingOptions, PairOptions
 from draftwire_cli.terminal import printable
 from tests.support import drafts
+from tests.support.compose import wait_until
 from tests.support.lockstep import greedy
 from tests.support.models import byte_tokenizer, stock_greedy
 from tests.support.processes import FREE_PORTS
@@ -342,3 +344,27 @@ def test_chat_sends_its_history_until_that_is_cleared(address):
         answers = [first := answer("one"), answer("one", first, "two"), answer("two")]
     assert len({*answers}) == 3
     assert said == "".join(f"{each}\n" for each in answers)
+
+
+def test_in_a_terminal_ctrl_c_stops_only_an_answer_or_a_line_and_ctrl_d_leaves(address):
+    ours, theirs = pty.openpty()
+    command = [COMMAND, "chat", "--address", address, "--max-tokens", "2000", "--temperature=0"]
+
+    def read_until(pattern):
+        seen = b""
+        while not re.search(pattern, seen, re.S):
+            seen += os.read(ours, 1 << 16)
+
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as process:
+        os.close(theirs)
+        read_until(b"Ctrl-D.*> ")
+        os.write(ours, b"hi\n")
+        read_until(b"hi.{20}")
+        process.send_signal(signal.SIGINT)
+        read_until(b"stopped.*> ")
+        wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
+        process.send_signal(signal.SIGINT)
+        read_until(b"> ")
+        os.write(ours, b"\x04")
+        assert process.wait() == 0
+    os.close(ours)

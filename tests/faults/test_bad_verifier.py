@@ -119,7 +119,7 @@ def test_no_random_event_fails_a_step_or_keeps_a_page(zoo):
                 while engine.work():
                     pass
             outcomes.add(bool(faults))
-        assert is_all_returned(method.model.pool)
+        assert is_all_returned(method.model.model.pool)
 
     check()
     assert outcomes == {False, True}

@@ -119,7 +119,7 @@ async def test_a_refusal_is_logged_with_its_route_and_reason_but_none_of_its_tex
         ("/draftwire.v1.GenerationService/GetModelInfo", "API key"),
     ]
     for route, reason in expected:
-        assert any(each["route"] == route and reason in each["reason"] for each in logged), logged
+        assert any(each["route"] == route and reason in each["reason"] for each in logged), reason
     assert len(logged) == len(expected)
     assert "swordfish" not in str(logged)
 

@@ -53,7 +53,7 @@ def test_the_tightest_limit_counts(tmp_path, monkeypatch, listing, groups, expec
     ids=["not-linux", "v2-unlimited", "v2", "v2-a-tenth", "v2-above", "v1", "v1-unlimited"],
 )
 def test_the_tightest_quota_gives_the_cores(tmp_path, monkeypatch, listing, groups, expected):
-    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     assert usable_cores(written(tmp_path, listing, groups)) == expected
 
 

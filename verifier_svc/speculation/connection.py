@@ -262,8 +262,8 @@ class DrafterConnection:
         if not (self.on_trial or self.is_late):
             nodes = self.scheduler.grant(state.sequence, nodes)
             self._await_tree(state, verdict, nodes, limits)
-        elif nodes:
-            state.tried_at = state.tried_at or now
+        else:  # a verdict with no budget cancels those before it, so no tree is owed
+            state.tried_at = (state.tried_at or now) if nodes else 0
         return nodes, prices if nodes else None
 
     def _await_tree(

@@ -18,7 +18,7 @@ class GgufModel:
 
     def __init__(self, files: Sequence[Path]) -> None:
         headers = [read_header(each) for each in files]
-        self._first, self._metadata = files[0], headers[0][0]
+        self.files, self._metadata = [*files], headers[0][0]
         if (count := self._metadata.get("split.count") or 1) != len(files):
             raise ValueError(
                 f"{files[0].name} is one of {count} files, whose names must end as"
@@ -40,7 +40,7 @@ class GgufModel:
 
     def tokenizer(self) -> tuple[Any, set[int]]:
         """With all of its end tokens."""
-        tokenizer = tokenizer_of(self._first, self._metadata)
+        tokenizer = tokenizer_of(self.files[0], self._metadata)
         return tokenizer, end_tokens(tokenizer, self._metadata)
 
     def _sampling(self) -> dict[str, Any]:
