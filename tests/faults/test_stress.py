@@ -114,7 +114,7 @@ async def test_a_refusal_is_logged_with_its_route_and_reason_but_none_of_its_tex
         ("POST /v1/nothing", "Not Found"),
         ("POST /v1/completions", "temperature must be"),
         ("POST /v1/completions", "API key"),
-        ("/draftwire.v1.GenerationService/Generate", "context"),
+        ("/draftwire.v1.GenerationService/Generate", "the prompt is too long"),
         ("/draftwire.v1.GenerationService/Detokenize", "999"),
         ("/draftwire.v1.GenerationService/GetModelInfo", "API key"),
     ]

@@ -68,7 +68,7 @@ def test_the_cpu_image_gives_a_traced_answer_with_composes_commands(buildah, tmp
 
         client = stack.enter_context(Client(f"127.0.0.1:{ports[50051]}"))
         wait_until(lambda: client.model_info().drafters)
-        question = [Message("user", "What is the capital of France? Then name three rivers.")]
+        question = [Message("user", "Name the capital of France, and describe it.")]
         answer = client.generate(Request(question, max_tokens=64, sampling=Sampling(temperature=0)))
         assert "Paris" in answer.text
         assert answer.usage.accepted_tokens
