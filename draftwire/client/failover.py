@@ -60,6 +60,7 @@ class Failover:
             raise failure_of(error) from None
         self._failures.append(failure_of(error))
         tries, left = len(self._failures), self.time_left()
-        if tries > len(PAUSES) or (left is not None and left <= PAUSES[tries - 1]):
+        if tries > len(PAUSES):
             raise self._failures[0] from None
-        return PAUSES[tries - 1]
+        # Near the deadline the tries come sooner. Past it, the next fails as DEADLINE_EXCEEDED.
+        return PAUSES[tries - 1] if left is None else max(0, min(PAUSES[tries - 1], left / 2))

@@ -50,9 +50,9 @@ def pairs(zoo, folder):
     byte_tokenizer(**chat).save_pretrained(quantised)
     edit_config(eos_token_id=END, max_position_embeddings=CONTEXT)(quantised)
     return {
+        "recurrent": [zoo.model("qwen3_5_text", **own, noise=each) for each in (0.0, 0.02)],
         "dense": (zoo.model(**own), zoo.model(**own, noise=0.02)),
         "quantised": (quantised, quantised),
-        "recurrent": [zoo.model("qwen3_5_text", **own, noise=each) for each in (0.0, 0.02)],
     }
 
 
@@ -164,7 +164,7 @@ class Soak:
             try:
                 salt = str(self._random.randrange(SALTS))
                 self.counts[await self._ask(client, request, expected, salt)] += 1
-            except (RequestError, AssertionError) as error:
+            except AssertionError as error:
                 self.problems.append(f"{error!r} for {request}")
 
     async def _ask(self, client, request, expected, salt):
@@ -180,8 +180,8 @@ class Soak:
                         outcome = "cancelled"
                         break
         except RequestError as error:
-            if timeout is None or error.code != grpc.StatusCode.DEADLINE_EXCEEDED:
-                raise
+            assert timeout is not None, f"{error.code.name}: {error}"
+            assert error.code == grpc.StatusCode.DEADLINE_EXCEEDED, f"in {timeout} s: {error}"
             outcome = "past their deadline"
         for index, answer in enumerate(expected):
             tokens = tuple(t for e in chunks if e.sample_index == index for t in e.token_ids)

@@ -6,12 +6,14 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing
 from dataclasses import replace
+from unittest.mock import Mock
 from urllib.request import urlopen
 
 import grpc
 import pytest
 
 from draftwire import AsyncClient, Client, Guide, Request, RequestError, Sampling
+from draftwire.client.failover import Failover
 from draftwire.serving.listener import Listener
 from tests.support.compose import wait_until
 from tests.support.lockstep import GREEDY, Lockstep, greedy, model_drafter
@@ -110,6 +112,16 @@ async def test_a_stream_outlives_any_number_of_cuts_but_not_its_last_replica(zoo
                     with pytest.raises(RequestError) as failure:
                         _ = [each async for each in chunks]
     assert failure.value.code == grpc.StatusCode.UNAVAILABLE
+
+
+def test_a_break_near_the_deadline_is_no_reason_to_give_up(monkeypatch):
+    broken, now = grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, None, None, "cut"), [0]
+    monkeypatch.setattr("draftwire.client.failover.time", Mock(monotonic=lambda: now[0]))
+    failover = Failover(Request("a"), timeout=0.25)
+    assert [failover.pause_after(broken) for _ in range(4)] == [0, 0.1, 0.125, 0.125]
+    now[0] = 1
+    assert failover.pause_after(broken) == 0
+    assert failover.time_left() < 0
 
 
 async def test_a_call_that_the_server_cancels_is_tried_again_but_not_a_closed_clients():
