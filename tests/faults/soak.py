@@ -180,8 +180,8 @@ class Soak:
                         outcome = "cancelled"
                         break
         except RequestError as error:
-            assert timeout is not None, f"{error.code.name}: {error}"
-            assert error.code == grpc.StatusCode.DEADLINE_EXCEEDED, f"in {timeout} s: {error}"
+            if timeout is None or error.code != grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise AssertionError(f"{error.code.name} in {timeout} s: {error}") from error
             outcome = "past their deadline"
         for index, answer in enumerate(expected):
             tokens = tuple(t for e in chunks if e.sample_index == index for t in e.token_ids)
