@@ -25,6 +25,7 @@ from draftwire_cli.terminal import launch_with_progress
 
 HERE = Path(__file__).parent
 LARGE_MODEL = "HuggingFaceTB/SmolLM3-3B"
+NO_THINKING = "/no_think"  # or a short answer would be only the start of its reasoning
 COLUMNS = "Case", "Draftwire", "Plain", "Over plain", "Best peer", "Over it", "Tokens a step"
 
 Peers = Annotated[list[str] | None, typer.Option(help="A server of it, as NAME=URL. Repeatable.")]
@@ -97,7 +98,8 @@ def main(
 def _traffic(case: Case) -> Traffic:
     sampling = Sampling(temperature=case.temperature)
     request = Request("", max_tokens=case.max_tokens, sampling=sampling)
-    return Traffic(case.prompts, Codec(case.pair.verifier().model), request)
+    system = NO_THINKING if case.pair.model == LARGE_MODEL else ""
+    return Traffic(case.prompts, Codec(case.pair.verifier().model), request, system)
 
 
 def _save(results: list[tuple[Case, list[Figures]]], folder: Path) -> None:
