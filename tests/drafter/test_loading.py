@@ -256,7 +256,9 @@ def test_no_code_of_a_checkpoint_is_run(target, tmp_path):
 def test_only_the_targets_tensors_that_a_head_needs_are_fetched_and_read(zoo, monkeypatch):
     target, ways = drafts.family(zoo)
     fetch, take, fetched, taken = Repository._fetch, Weights.read_matrix, set(), set()
-    monkeypatch.setattr(Repository, "_fetch", lambda s, f, *a: fetched.add(f) or fetch(s, f, *a))
+    monkeypatch.setattr(
+        Repository, "_fetch", lambda s, f, *a, **o: fetched.add(f) or fetch(s, f, *a, **o)
+    )
     monkeypatch.setattr(
         Weights, "read_matrix", lambda s, e, **o: taken.add(e.name) or take(s, e, **o)
     )

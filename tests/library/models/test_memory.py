@@ -56,6 +56,9 @@ class ShapesOnly:
     def quantised_bytes(self, stored):
         return 0
 
+    def fingerprint(self):
+        return ""
+
     def require_all_read(self):
         pass
 

@@ -115,7 +115,7 @@ def test_only_the_gguf_files_of_a_tag_are_fetched_and_then_serve_from_the_cache(
     assert {str(e.relative_to(model.folder)) for e in model.folder.rglob("*.gguf")} == {
         *hub.binaries
     }
-    assert progress[0].startswith("downloading Q4_0/")
+    assert progress[0].startswith(f"downloading {len(hub.binaries)} files, ")
     hub.down = True
     assert Repository(f"{NAME}:Q4_0").config_json() == model.config_json()
     with pytest.raises(StartupError, match="the hub did not give Q8_0"):
