@@ -115,8 +115,8 @@ def test_sequences_are_spread_within_capacity_and_opened_only_if_they_can_use_a_
 
 def test_after_a_timeout_nothing_waits_for_a_drafter_until_it_has_been_quick(zoo, monkeypatch):
     def pass_the_timeout():
-        later = time.monotonic() + 101
-        monkeypatch.setattr(time, "monotonic", lambda: later)
+        now = time.monotonic
+        monkeypatch.setattr(time, "monotonic", lambda: now() + 101)
         assert pair.loop.step() == 0
         assert not pair.loop.drafters.connections
 
