@@ -111,6 +111,9 @@ class Shapes:
             return count + 4 * count // 128
         return count // 2 + count // 32 if self._method and ".experts." in stored.name else 0
 
+    def fingerprint(self):
+        return ""
+
     def require_all_read(self):
         pass
 
