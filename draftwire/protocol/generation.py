@@ -223,5 +223,5 @@ class ModelInfo:
     max_context: int
     eos_token_ids: tuple[int, ...]
     has_chat_template: bool
-    fingerprint: str = ""  # tells models apart by their weights
+    fingerprint: str = field(default="", compare=False)  # tells models apart by their weights
     drafters: int = field(default=0, compare=False)  # attached when it was asked
