@@ -24,7 +24,6 @@ from draftwire.models.causal import CausalModel
 from draftwire.models.operations import Loader
 from draftwire.settings import Dtype
 from draftwire.weights.formats import Format
-from draftwire.weights.quantised import unstack
 from tests.support.host_gpu import HostGpu
 from tests.support.quantised import LAYOUTS, random_quantised
 
@@ -97,12 +96,11 @@ def compile_config(config, dtype):
 
 def compile_layout(layout, dtype):
     backend, x = CudaBackend(Absent("")), torch.empty(64, 4096, dtype=dtype, device="meta")
-    with torch.device("meta"):
-        weight = random_quantised(layout, 8, 4096, 4096)
-    linear = backend.linear(next(unstack(weight)), None, Format(dtype))
+    linear = backend.linear(random_quantised(layout, 4096, 4096), None, Format(dtype))
     chosen = torch.empty(64, 2, dtype=torch.int64, device="meta")
     linear(x.repeat(4, 1)), linear.rows(chosen[0])
     if dtype == torch.float32:
+        weight = random_quantised(layout, 8, 4096, 4096)
         backend.experts(weight, weight, Format(dtype))(x, chosen, lambda inner: inner)
 
 

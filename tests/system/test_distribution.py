@@ -26,6 +26,7 @@ from tests.support.services import running_drafter, running_verifier
 from tests.support.statistics import follows
 from verifier_svc.settings import Overlap
 from verifier_svc.speculation import connection
+from verifier_svc.speculation.drafters import DrafterPool
 
 PROMPT, LENGTH, VOCAB, SAMPLES = (0, 3, 1), 5, 4, 3000
 LIMITS = fixed(3, 2, min_score=0.05)
@@ -82,8 +83,13 @@ def with_lookup(request, monkeypatch):
 @pytest.fixture
 def sample(models, monkeypatch):
     # Every sequence drafts from its first step, so that timing cannot move a draw.
-    ready = partial(connection.DraftState, stage=connection.Stage.READY)
-    monkeypatch.setattr(connection, "DraftState", ready)
+    time_to_wait = DrafterPool.time_to_wait
+
+    def until_ready(pool, sequences):
+        stages = {state.stage for each in pool.connections for state in each.states.values()}
+        return 1 if connection.Stage.PREFILLING in stages else time_to_wait(pool, sequences)
+
+    monkeypatch.setattr(DrafterPool, "time_to_wait", until_ready)
 
     async def run(samplings, *, right_rule=True, with_lookup=False, planned=False, **options):
         limits, overlap = (PLANNED, Overlap.ON) if planned else (LIMITS, Overlap.OFF)
