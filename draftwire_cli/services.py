@@ -66,10 +66,11 @@ def serve(
     )
     with suppress(KeyboardInterrupt), launching as services:
         try:
-            clients, drafters, http = services.addresses.values()
+            drafters, http = services.addresses["--draft-port"], services.addresses["--http-port"]
             console.print(
-                f"ready on {clients} for gRPC, http{'s' * bool(listening.access.tls)}://{http}/v1"
-                f" for the OpenAI API, and {drafters} for drafters"
+                f"ready on {services.address} for gRPC,"
+                f" http{'s' * bool(listening.access.tls)}://{http}/v1 for the OpenAI API,"
+                f" and {drafters} for drafters"
             )
             services.supervise()
         except KeyboardInterrupt:  # or SIGTERM

@@ -74,7 +74,7 @@ async def serve(
         verifier, step = await thread.load(load)
         loaded.set_result(verifier)
         await ports.set_serving()
-        clients, drafters, http = addresses.values()
+        clients, drafters, http = (addresses[e] for e in ("--port", "--draft-port", "--http-port"))
         log.info("serving clients on %s and drafters on %s", clients, drafters)
         log.info("serving the OpenAI API on http%s://%s/v1", "s" * bool(settings.access.tls), http)
         report(Status("ready", ready=True))

@@ -44,10 +44,11 @@ class Trail:
         if verdict.is_first:
             self._opening(sequence, step.end)
         elif self._cap.keeps(step.end - since):
-            add, attributes = self._timeline.add, self._sample | _attributes(step, verdict)
+            add, load = self._timeline.add, _load(step, verdict)
+            attributes = self._sample | load | _outcome(verdict)
             parent = add("step", self._request, since, step.end, attributes)
             add("wait_for_tree" if verdict.awaited else "schedule", parent, since, step.start)
-            add("forward", parent, step.start, step.forwarded, _load(step, verdict))
+            add("forward", parent, step.start, step.forwarded, load)
             add("verify", parent, step.forwarded, step.verified)
             add("rollback", parent, step.verified, step.end)
             if verdict.draft:
@@ -79,8 +80,8 @@ def _load(step: Step, verdict: Verdict) -> dict[str, AttributeValue]:
     }
 
 
-def _attributes(step: Step, verdict: Verdict) -> dict[str, AttributeValue]:
-    attributes = _load(step, verdict) | {
+def _outcome(verdict: Verdict) -> dict[str, AttributeValue]:
+    attributes: dict[str, AttributeValue] = {
         "draftwire.step": verdict.sequence.usage.steps - 1,
         "draftwire.tree.depth": max(map(len, verdict.tree.token_paths())),
         "draftwire.accepted": len(verdict.path),
