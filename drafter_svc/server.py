@@ -78,6 +78,7 @@ def load_engine(settings: DrafterSettings, report: Report, telemetry: "Telemetry
         hardware=drafter.hardware,
         modes=drafter.modes,
         cache_tokens=drafter.cache_tokens,
+        kv=drafter.kv,
     )
     tokenizer = drafter.tokenizer
     compile_guide = None if tokenizer is None else GrammarCompiler(tokenizer, trusted=True).compile

@@ -6,7 +6,16 @@ from collections.abc import Collection
 from drafter_svc.methods.base import Drafter
 from drafter_svc.tree.sequence import Phase, Sequence
 from draftwire.errors import ProtocolError
-from draftwire.protocol.speculation import Close, Features, Open, Verdict, VerifierEvent, Welcome
+from draftwire.protocol.speculation import (
+    Close,
+    Features,
+    Mode,
+    Open,
+    Verdict,
+    VerifierEvent,
+    Welcome,
+    fed_row_bytes,
+)
 from draftwire.sampling.tree import MAX_NODES, ROOT
 
 
@@ -17,10 +26,11 @@ def check(event: VerifierEvent, known: Sequence | None, drafter: Drafter, target
             _require(not known, "a sequence was opened twice")
             _check_open(event, drafter, target)
         case Features(_, start, data) if known:
-            needs = drafter.features
-            _require(needs and start >= 0, "features were not asked for, or start before 0")
-            if needs and isinstance(data, bytes):
-                _require(data and not len(data) % needs.row_bytes, "features are not whole rows")
+            size = fed_row_bytes(drafter.features, drafter.kv, target.kv)
+            is_wanted = size and known.mode is Mode.MODEL
+            _require(is_wanted and start >= 0, "features were not asked for, or start before 0")
+            if isinstance(data, bytes):
+                _require(data and not len(data) % size, "features are not whole rows")
         case Verdict() if known:
             _check_verdict(event, known)
         case Close() if known:

@@ -5,7 +5,7 @@ from typing import Any
 
 from drafter_svc.tree.expansion import CandidateSource
 from drafter_svc.tree.sequence import Sequence
-from draftwire.protocol.speculation import FeatureNeeds, Mode
+from draftwire.protocol.speculation import FeatureNeeds, KvFormat, Mode
 from draftwire.sampling.tree import Tree
 
 
@@ -15,7 +15,8 @@ class Drafter(ABC):
     tokenizer: Any = None  # without one, it drafts with no regard to a grammar
     tokenizer_fingerprint = ""
     features: FeatureNeeds | None = None
-    hardware: tuple[str, ...] = ()  # this and the next two are as in the hello
+    kv: KvFormat | None = None  # this and the next three are as in the hello
+    hardware: tuple[str, ...] = ()
     modes: tuple[Mode, ...] = (Mode.MODEL,)
     cache_tokens = 0
     max_context: int  # the most tokens that a sequence and its tree may hold together
@@ -29,7 +30,7 @@ class Drafter(ABC):
         """Takes a sequence on, without yet doing any work for it."""
 
     def take_features(self, sequence: Sequence, start: int, data: Any) -> None:
-        """Gets what `features` asked for: see Features in speculation.proto."""
+        """Gets what `features` or `kv` asked for: see Features in speculation.proto."""
         raise NotImplementedError
 
     def can_prefill(self, sequence: Sequence) -> bool:

@@ -99,7 +99,7 @@ def _load_neural(settings: DrafterSettings, method: Method, progress: "Progress"
 
 def _load_whole(settings: DrafterSettings, method: Method, progress: "Progress") -> Drafter:
     """A whole model can do without its target, and so may have no access to that."""
-    from drafter_svc.methods import model, pard, translated
+    from drafter_svc.methods import copy, model, pard, translated
     from drafter_svc.methods.heads.target import Target
     from drafter_svc.translation.dictionary import differ_only_by_added_tokens
     from draftwire.models.memory import Neighbour
@@ -128,9 +128,8 @@ def _load_whole(settings: DrafterSettings, method: Method, progress: "Progress")
                 "%s has another tokenizer than %s, so it drafts through text", own.name, target.name
             )
             return translated.TranslatedDrafter(runner, settings.limits, target)
-    drafter = (pard.PardDrafter if method == Method.PARD else model.ModelDrafter)(
-        runner, settings.limits
-    )
+    kinds = {Method.PARD: pard.PardDrafter, Method.SELF: copy.CopyDrafter}
+    drafter = kinds.get(method, model.ModelDrafter)(runner, settings.limits)
     drafter.speak_for(own)
     return drafter
 

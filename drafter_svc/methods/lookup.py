@@ -82,7 +82,7 @@ class WithLookup(Drafter):
     def __init__(self, model: Drafter, lookup: LookupDrafter) -> None:
         self.model, self._lookup = model, lookup
         self.tokenizer, self.tokenizer_fingerprint = model.tokenizer, model.tokenizer_fingerprint
-        self.max_context, self.features = model.max_context, model.features
+        self.max_context, self.features, self.kv = model.max_context, model.features, model.kv
         self.hardware, self.cache_tokens = model.hardware, model.cache_tokens
         # For each of the model's sequences, its length when the model last ran.
         self._drafted_at: dict[Sequence, int] = {}

@@ -40,7 +40,7 @@ class ModelDrafter(NeuralDrafter):
         self._states[sequence] = _State(PageTable(self.model.pool, sequence.cache_salt))
 
     def reserve(self, sequence: Sequence) -> bool:
-        table, tokens = self._states[sequence].table, self.tokens_of(sequence)
+        table, tokens = self.table(sequence), self.tokens_of(sequence)
         table.reuse(tokens)
         slots = len(tokens) + self._tentative_slots(sequence)
         return table.reserve(slots, in_chunks=sequence.phase is Phase.PREFILLING)
@@ -48,7 +48,7 @@ class ModelDrafter(NeuralDrafter):
     def prefill(self, sequences: list[Sequence]) -> list[Sequence]:
         spans, ready, chunk = [], [], self.model.prefill_chunk
         for sequence, share, _ in share_chunk(sequences, self._rows_to_prefill, chunk):
-            table = self._states[sequence].table
+            table = self.table(sequence)
             if rows := table.next_rows(share):
                 spans.append(table.extend(self._pending(sequence)[:rows], logit_rows=0))
             if table.length == len(self.tokens_of(sequence)) - 1:
@@ -56,7 +56,7 @@ class ModelDrafter(NeuralDrafter):
         if spans:
             self._forward(spans)
         for sequence in sequences:
-            self._states[sequence].table.slide()
+            self.table(sequence).slide()
         return ready
 
     def states(self, parents: list[Parent]) -> Tensor | Blocks:
@@ -67,7 +67,7 @@ class ModelDrafter(NeuralDrafter):
 
     def ahead(self, sequence: Sequence) -> CandidateSource | None:
         # The last tree's nodes may all have to run, and then each early tree's root.
-        table, each = self._states[sequence].table, 1 + self._tentative_slots(sequence)
+        table, each = self.table(sequence), 1 + self._tentative_slots(sequence)
         nodes = table.nodes + len(sequence.tree) + sequence.early_trees * each
         fits = len(sequence.tokens) + len(sequence.tree) + sequence.budget < self.max_context
         return self if fits and table.reserve(len(sequence.tokens) + nodes) else None
@@ -87,13 +87,16 @@ class ModelDrafter(NeuralDrafter):
     def close(self, sequence: Sequence) -> None:
         self._states.pop(sequence).table.release()
 
+    def table(self, sequence: Sequence) -> PageTable:
+        return self._states[sequence].table
+
     def tokens_of(self, sequence: Sequence) -> list[int]:
         """The committed ones, as the draft reads them."""
         return sequence.tokens
 
     def _rows_to_prefill(self, sequence: Sequence) -> int:
         """The root is left to run with the first tree."""
-        table, tokens = self._states[sequence].table, self.tokens_of(sequence)
+        table, tokens = self.table(sequence), self.tokens_of(sequence)
         table.reuse(tokens)
         return len(tokens) - table.length - 1
 
@@ -101,12 +104,15 @@ class ModelDrafter(NeuralDrafter):
         return self.limits.most_expanded(sequence.most_nodes)
 
     def _forward(self, spans: list[Span]) -> Tensor:
-        self.model.move(self._moves)
-        self._moves = []
+        self._make_moves()
         return self.model.states(spans)
 
+    def _make_moves(self) -> None:
+        self.model.move(self._moves)
+        self._moves = []
+
     def _pending(self, sequence: Sequence) -> list[int]:
-        return [*map(self._known, self.tokens_of(sequence)[self._states[sequence].table.length :])]
+        return [*map(self._known, self.tokens_of(sequence)[self.table(sequence).length :])]
 
     def _known(self, token: int) -> int:
         """The target's embedding table may be padded further than ours."""
@@ -124,7 +130,7 @@ class ModelDrafter(NeuralDrafter):
 
     def _extend(self, sequence: Sequence, paths: list[Path], logit_rows: int) -> Span:
         """Parents come before their children."""
-        table, cached = self._states[sequence].table, self._states[sequence].cached
+        table, cached = self.table(sequence), self._states[sequence].cached
         nodes: list[tuple[int, int]] = []
         for path in filter(None, paths):
             cached[path] = table.nodes + len(nodes)

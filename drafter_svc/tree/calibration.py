@@ -7,6 +7,7 @@ from drafter_svc.tree.builder import Candidates, Hint
 from draftwire.sampling.settings import Sampling
 
 PRIOR = 3.0  # as if this many hits had been foretold exactly
+PRIOR_MISSES = 1.0  # and as if this many misses had been, for all kinds together
 MEMORY = 0.995  # for each candidate of the same kind
 UNTESTED_MEMORY = 0.95  # or a kind too poor to be sent would never be tested again
 MOST_CERTAIN = 0.99
@@ -14,10 +15,14 @@ RANKS = 3  # later siblings are of the last one's kind
 HINT_DOUBT = 8  # a power of lookup's chance, until more is known: the model has read the same text
 
 Kind = tuple[object, ...]
+Rule = tuple[bool, bool]
 
 
 class Calibration:
     """Scales a candidate's chance by the hits that its kind has had, over those predicted.
+
+    A kind that has had few tests takes after the model's other first candidates. So a draft that
+    is right more often than it thinks, as a copy of the target is, gets deep trees at once.
 
     It knows only earlier verdicts, so it cannot tie a node's score to the node's own token.
     """
@@ -25,6 +30,9 @@ class Calibration:
     def __init__(self) -> None:
         self._hits = defaultdict[Kind, float](float)
         self._foretold = defaultdict[Kind, float](float)
+        # Of a model's first candidates under each rule: the misses, and those that it foretold.
+        self._misses = defaultdict[Rule, float](float)
+        self._doubts = defaultdict[Rule, float](float)
         # Of disputed hints: their hits beyond those that the model foretold, and the most possible.
         self._surprises = defaultdict[Kind, float](float)
         self._disputes = defaultdict[Kind, float](float)
@@ -32,9 +40,19 @@ class Calibration:
         self.hit_rate, self._tested = 0.0, 0  # of a model's first candidates
 
     def chances(self, candidates: Candidates, sampling: Sampling, count: int) -> list[float]:
+        priors = candidates.chances[:count]
+        if priors and candidates.source is None:
+            rule = _rule(sampling)
+            share = (self._misses[rule] + PRIOR_MISSES) / (self._doubts[rule] + PRIOR_MISSES)
+            priors[0] = 1 - min(1, share) * (1 - priors[0])
         return [
-            min(MOST_CERTAIN, chance * (self._hits[kind] + PRIOR) / (self._foretold[kind] + PRIOR))
-            for kind, chance in _kinds(candidates, sampling, count)
+            min(
+                MOST_CERTAIN,
+                (chance * self._hits[kind] + prior * PRIOR) / (self._foretold[kind] + PRIOR),
+            )
+            for (kind, chance), prior in zip(
+                _kinds(candidates, sampling, count), priors, strict=True
+            )
         ]
 
     def trust(self, hint: Hint) -> float:
@@ -54,7 +72,10 @@ class Calibration:
         if count and candidates.tokens and candidates.source is None:
             self._tested += 1
             weight = max(1 / self._tested, 1 - MEMORY)
-            self.hit_rate += weight * ((candidates.tokens[0] == token) - self.hit_rate)
+            is_hit, rule = candidates.tokens[0] == token, _rule(sampling)
+            self.hit_rate += weight * (is_hit - self.hit_rate)
+            self._misses[rule] = MEMORY * self._misses[rule] + 1 - is_hit
+            self._doubts[rule] = MEMORY * self._doubts[rule] + 1 - candidates.chances[0]
         kinds = _kinds(candidates, sampling, max(count, RANKS))
         for rank, (own, (kind, chance)) in enumerate(zip(candidates.tokens, kinds, strict=False)):
             if rank < count:
@@ -74,7 +95,11 @@ def _hint_kind(hint: Hint) -> Kind:
     return hint.source, int(5 * hint.chance)
 
 
+def _rule(sampling: Sampling) -> Rule:
+    return sampling.greedy, sampling.repeatable
+
+
 def _kinds(candidates: Candidates, sampling: Sampling, count: int) -> Iterator[tuple[Kind, float]]:
-    rule = sampling.greedy, sampling.repeatable
+    rule = _rule(sampling)
     for rank, chance in enumerate(candidates.chances[:count]):
         yield (candidates.source, rule, min(rank, RANKS - 1), int(10 * chance)), chance

@@ -14,7 +14,7 @@ from torch import Tensor
 from draftwire.cache.kv import Attention, Recurrence
 from draftwire.cache.pages import Move
 from draftwire.cache.plan import CachePlan, Sizes
-from draftwire.cache.span import Span
+from draftwire.cache.span import Run, Span
 from draftwire.sampling.tree import MAX_NODES
 from draftwire.sampling.verification import Sampler
 from draftwire.settings import Dtype
@@ -130,8 +130,20 @@ class Capacity:
     is_draft: bool = False
 
 
+class KvRows(Protocol):
+    """A cache's slots as rows of bf16, laid out as KvFormat in speculation.proto says."""
+
+    width: int
+
+    def read(self, runs: Sequence[Run]) -> Tensor: ...
+
+    def write(self, run: Run, rows: Tensor) -> None: ...
+
+
 class Executor(ABC):
     """One model's paged cache, and the passes over it."""
+
+    kv_rows: KvRows | None = None  # if its KV can be copied to and from another's
 
     def prepare(self, forward: Forward, input_width: int = 0) -> None:  # noqa: B027 - for a GPU
         """Must precede runs of `forward`. Call it again if what that does has changed."""

@@ -34,6 +34,7 @@ from draftwire.models.model import Model
 from draftwire.models.operations import Loader
 from draftwire.models.sharding import Shard
 from draftwire.models.shortcut import Shortcut
+from draftwire.protocol.speculation import KvFormat
 from draftwire.sampling.settings import Sampling
 from draftwire.sampling.tree import MAX_NODES, Tree
 from draftwire.sampling.verification import Draw
@@ -201,6 +202,8 @@ class ModelRunner(Runner):
         if group and group.rank.index:
             self._follow(Mirror(group))
         self._mirror = group and Mirror(group)
+        rows = None if group else self.executor.kv_rows  # a rank has only some of the heads
+        self.kv_format = KvFormat(self.fingerprint, 2 * rows.width) if rows else None
         self._announce()
 
     @torch.inference_mode()

@@ -32,6 +32,14 @@ class FeatureNeeds:
 
 
 @dataclass(frozen=True)
+class KvFormat:
+    """Two models of the same format can use each other's KV."""
+
+    fingerprint: str
+    row_bytes: int
+
+
+@dataclass(frozen=True)
 class Hello:
     tokenizer_fingerprint: str
     max_context: int
@@ -43,6 +51,7 @@ class Hello:
     hardware: tuple[str, ...] = ()
     modes: tuple[Mode, ...] = (Mode.MODEL,)
     cache_tokens: int = 0
+    kv: KvFormat | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,16 @@ class Welcome:
     max_nodes: int
     max_proposal_tokens: int
     prefix_cache: bool = False
+    kv: KvFormat | None = None
+
+
+def fed_row_bytes(
+    features: FeatureNeeds | None, own: KvFormat | None, targets: KvFormat | None
+) -> int:
+    """Of each position in a drafter's Features, or 0 if it gets none."""
+    if features:
+        return features.row_bytes
+    return own.row_bytes if own and own == targets else 0
 
 
 @dataclass(frozen=True)

@@ -25,49 +25,51 @@ _sym_db = _symbol_database.Default()
 from draftwire.v1 import generation_pb2 as draftwire_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x64raftwire/v1/speculation.proto\x12\x0c\x64raftwire.v1\x1a\x1d\x64raftwire/v1/generation.proto\"b\n\x10SpeculateRequest\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x13.draftwire.v1.Hello\x12*\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x1a.draftwire.v1.DrafterEvent\"h\n\x11SpeculateResponse\x12&\n\x07welcome\x18\x01 \x01(\x0b\x32\x15.draftwire.v1.Welcome\x12+\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x1b.draftwire.v1.VerifierEvent\"\x8e\x02\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x1d\n\x15tokenizer_fingerprint\x18\x02 \x01(\t\x12\x13\n\x0bmax_context\x18\x03 \x01(\r\x12\x15\n\rmax_sequences\x18\x04 \x01(\r\x12\x11\n\tmax_nodes\x18\x05 \x01(\r\x12,\n\x08\x66\x65\x61tures\x18\x06 \x01(\x0b\x32\x1a.draftwire.v1.FeatureNeeds\x12\x14\n\x0c\x66ixed_budget\x18\x07 \x01(\x08\x12\x10\n\x08hardware\x18\x08 \x03(\t\x12!\n\x05modes\x18\t \x03(\x0e\x32\x12.draftwire.v1.Mode\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\n \x01(\x04\"D\n\x0c\x46\x65\x61tureNeeds\x12\x0e\n\x06layers\x18\x01 \x03(\r\x12\x15\n\rtarget_layers\x18\x02 \x01(\r\x12\r\n\x05width\x18\x03 \x01(\r\"r\n\x07Welcome\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x11\n\tmax_nodes\x18\x03 \x01(\r\x12\x1b\n\x13max_proposal_tokens\x18\x04 \x01(\r\x12\x14\n\x0cprefix_cache\x18\x05 \x01(\x08\"\xe2\x01\n\rVerifierEvent\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\"\n\x04open\x18\x02 \x01(\x0b\x32\x12.draftwire.v1.OpenH\x00\x12(\n\x07verdict\x18\x03 \x01(\x0b\x32\x15.draftwire.v1.VerdictH\x00\x12$\n\x05\x63lose\x18\x04 \x01(\x0b\x32\x13.draftwire.v1.CloseH\x00\x12*\n\x08\x66\x65\x61tures\x18\x05 \x01(\x0b\x32\x16.draftwire.v1.FeaturesH\x00\x12\x13\n\x0btraceparent\x18\x06 \x01(\tB\x07\n\x05\x65vent\"\xda\x01\n\x0c\x44rafterEvent\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12$\n\x05ready\x18\x02 \x01(\x0b\x32\x13.draftwire.v1.ReadyH\x00\x12\"\n\x04tree\x18\x03 \x01(\x0b\x32\x12.draftwire.v1.TreeH\x00\x12(\n\x07\x64\x65\x63line\x18\x04 \x01(\x0b\x32\x15.draftwire.v1.DeclineH\x00\x12\x12\n\x08\x63rowding\x18\x05 \x01(\rH\x00\x12$\n\x05match\x18\x06 \x01(\x0b\x32\x13.draftwire.v1.MatchH\x00\x42\x07\n\x05\x65vent\"\x94\x02\n\x04Open\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x15\n\rprompt_length\x18\x02 \x01(\r\x12(\n\x08sampling\x18\x03 \x01(\x0b\x32\x16.draftwire.v1.Sampling\x12\x14\n\x0csample_index\x18\x04 \x01(\r\x12\"\n\x05guide\x18\x05 \x01(\x0b\x32\x13.draftwire.v1.Guide\x12\x12\n\nend_tokens\x18\x06 \x03(\x05\x12\x12\n\nmin_tokens\x18\x07 \x01(\r\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12 \n\x04mode\x18\t \x01(\x0e\x32\x12.draftwire.v1.Mode\x12\x12\n\nprediction\x18\n \x03(\x05\x12\x0f\n\x07grammar\x18\x0b \x01(\t\"\'\n\x08\x46\x65\x61tures\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x85\x01\n\x07Verdict\x12\x0c\n\x04step\x18\x01 \x01(\r\x12\x0c\n\x04path\x18\x02 \x03(\x05\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x12\x13\n\x0bnode_budget\x18\x04 \x01(\r\x12$\n\x06prices\x18\x05 \x01(\x0b\x32\x14.draftwire.v1.Prices\x12\x13\n\x0b\x65\x61rly_trees\x18\x06 \x01(\r\"\'\n\x06Prices\x12\r\n\x05nodes\x18\x01 \x03(\x02\x12\x0e\n\x06second\x18\x02 \x01(\x02\"\x17\n\x05\x43lose\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\"\x18\n\x05Ready\x12\x0f\n\x07seconds\x18\x01 \x01(\x02\"\t\n\x07\x44\x65\x63line\"\x07\n\x05Match\"\x92\x01\n\x04Tree\x12\x0c\n\x04step\x18\x01 \x01(\r\x12\x0f\n\x07parents\x18\x02 \x03(\x05\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x12\x0e\n\x06scores\x18\x04 \x03(\x02\x12)\n\tproposals\x18\x05 \x03(\x0b\x32\x16.draftwire.v1.Proposal\x12\x0f\n\x07\x61ssumed\x18\x06 \x03(\x05\x12\x0f\n\x07seconds\x18\x07 \x01(\x02\"O\n\x08Proposal\x12\x0e\n\x06parent\x18\x01 \x01(\x05\x12\x0e\n\x06tokens\x18\x02 \x03(\x05\x12\x13\n\x0b\x64raft_probs\x18\x03 \x03(\x02\x12\x0e\n\x06\x63hosen\x18\x04 \x01(\r*=\n\x04Mode\x12\x14\n\x10MODE_UNSPECIFIED\x10\x00\x12\x0e\n\nMODE_MODEL\x10\x01\x12\x0f\n\x0bMODE_LOOKUP\x10\x02\x32\x66\n\x12SpeculationService\x12P\n\tSpeculate\x12\x1e.draftwire.v1.SpeculateRequest\x1a\x1f.draftwire.v1.SpeculateResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x64raftwire/v1/speculation.proto\x12\x0c\x64raftwire.v1\x1a\x1d\x64raftwire/v1/generation.proto\"b\n\x10SpeculateRequest\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x13.draftwire.v1.Hello\x12*\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x1a.draftwire.v1.DrafterEvent\"h\n\x11SpeculateResponse\x12&\n\x07welcome\x18\x01 \x01(\x0b\x32\x15.draftwire.v1.Welcome\x12+\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x1b.draftwire.v1.VerifierEvent\"\xb2\x02\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x1d\n\x15tokenizer_fingerprint\x18\x02 \x01(\t\x12\x13\n\x0bmax_context\x18\x03 \x01(\r\x12\x15\n\rmax_sequences\x18\x04 \x01(\r\x12\x11\n\tmax_nodes\x18\x05 \x01(\r\x12,\n\x08\x66\x65\x61tures\x18\x06 \x01(\x0b\x32\x1a.draftwire.v1.FeatureNeeds\x12\x14\n\x0c\x66ixed_budget\x18\x07 \x01(\x08\x12\x10\n\x08hardware\x18\x08 \x03(\t\x12!\n\x05modes\x18\t \x03(\x0e\x32\x12.draftwire.v1.Mode\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\n \x01(\x04\x12\"\n\x02kv\x18\x0b \x01(\x0b\x32\x16.draftwire.v1.KvFormat\"2\n\x08KvFormat\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x11\n\trow_bytes\x18\x02 \x01(\r\"D\n\x0c\x46\x65\x61tureNeeds\x12\x0e\n\x06layers\x18\x01 \x03(\r\x12\x15\n\rtarget_layers\x18\x02 \x01(\r\x12\r\n\x05width\x18\x03 \x01(\r\"\x96\x01\n\x07Welcome\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x11\n\tmax_nodes\x18\x03 \x01(\r\x12\x1b\n\x13max_proposal_tokens\x18\x04 \x01(\r\x12\x14\n\x0cprefix_cache\x18\x05 \x01(\x08\x12\"\n\x02kv\x18\x06 \x01(\x0b\x32\x16.draftwire.v1.KvFormat\"\xe2\x01\n\rVerifierEvent\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\"\n\x04open\x18\x02 \x01(\x0b\x32\x12.draftwire.v1.OpenH\x00\x12(\n\x07verdict\x18\x03 \x01(\x0b\x32\x15.draftwire.v1.VerdictH\x00\x12$\n\x05\x63lose\x18\x04 \x01(\x0b\x32\x13.draftwire.v1.CloseH\x00\x12*\n\x08\x66\x65\x61tures\x18\x05 \x01(\x0b\x32\x16.draftwire.v1.FeaturesH\x00\x12\x13\n\x0btraceparent\x18\x06 \x01(\tB\x07\n\x05\x65vent\"\xda\x01\n\x0c\x44rafterEvent\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12$\n\x05ready\x18\x02 \x01(\x0b\x32\x13.draftwire.v1.ReadyH\x00\x12\"\n\x04tree\x18\x03 \x01(\x0b\x32\x12.draftwire.v1.TreeH\x00\x12(\n\x07\x64\x65\x63line\x18\x04 \x01(\x0b\x32\x15.draftwire.v1.DeclineH\x00\x12\x12\n\x08\x63rowding\x18\x05 \x01(\rH\x00\x12$\n\x05match\x18\x06 \x01(\x0b\x32\x13.draftwire.v1.MatchH\x00\x42\x07\n\x05\x65vent\"\x94\x02\n\x04Open\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x15\n\rprompt_length\x18\x02 \x01(\r\x12(\n\x08sampling\x18\x03 \x01(\x0b\x32\x16.draftwire.v1.Sampling\x12\x14\n\x0csample_index\x18\x04 \x01(\r\x12\"\n\x05guide\x18\x05 \x01(\x0b\x32\x13.draftwire.v1.Guide\x12\x12\n\nend_tokens\x18\x06 \x03(\x05\x12\x12\n\nmin_tokens\x18\x07 \x01(\r\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12 \n\x04mode\x18\t \x01(\x0e\x32\x12.draftwire.v1.Mode\x12\x12\n\nprediction\x18\n \x03(\x05\x12\x0f\n\x07grammar\x18\x0b \x01(\t\"\'\n\x08\x46\x65\x61tures\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x85\x01\n\x07Verdict\x12\x0c\n\x04step\x18\x01 \x01(\r\x12\x0c\n\x04path\x18\x02 \x03(\x05\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x12\x13\n\x0bnode_budget\x18\x04 \x01(\r\x12$\n\x06prices\x18\x05 \x01(\x0b\x32\x14.draftwire.v1.Prices\x12\x13\n\x0b\x65\x61rly_trees\x18\x06 \x01(\r\"\'\n\x06Prices\x12\r\n\x05nodes\x18\x01 \x03(\x02\x12\x0e\n\x06second\x18\x02 \x01(\x02\"\x17\n\x05\x43lose\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\"\x18\n\x05Ready\x12\x0f\n\x07seconds\x18\x01 \x01(\x02\"\t\n\x07\x44\x65\x63line\"\x07\n\x05Match\"\x92\x01\n\x04Tree\x12\x0c\n\x04step\x18\x01 \x01(\r\x12\x0f\n\x07parents\x18\x02 \x03(\x05\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x12\x0e\n\x06scores\x18\x04 \x03(\x02\x12)\n\tproposals\x18\x05 \x03(\x0b\x32\x16.draftwire.v1.Proposal\x12\x0f\n\x07\x61ssumed\x18\x06 \x03(\x05\x12\x0f\n\x07seconds\x18\x07 \x01(\x02\"O\n\x08Proposal\x12\x0e\n\x06parent\x18\x01 \x01(\x05\x12\x0e\n\x06tokens\x18\x02 \x03(\x05\x12\x13\n\x0b\x64raft_probs\x18\x03 \x03(\x02\x12\x0e\n\x06\x63hosen\x18\x04 \x01(\r*=\n\x04Mode\x12\x14\n\x10MODE_UNSPECIFIED\x10\x00\x12\x0e\n\nMODE_MODEL\x10\x01\x12\x0f\n\x0bMODE_LOOKUP\x10\x02\x32\x66\n\x12SpeculationService\x12P\n\tSpeculate\x12\x1e.draftwire.v1.SpeculateRequest\x1a\x1f.draftwire.v1.SpeculateResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'draftwire.v1.speculation_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_MODE']._serialized_start=1992
-  _globals['_MODE']._serialized_end=2053
+  _globals['_MODE']._serialized_start=2117
+  _globals['_MODE']._serialized_end=2178
   _globals['_SPECULATEREQUEST']._serialized_start=79
   _globals['_SPECULATEREQUEST']._serialized_end=177
   _globals['_SPECULATERESPONSE']._serialized_start=179
   _globals['_SPECULATERESPONSE']._serialized_end=283
   _globals['_HELLO']._serialized_start=286
-  _globals['_HELLO']._serialized_end=556
-  _globals['_FEATURENEEDS']._serialized_start=558
-  _globals['_FEATURENEEDS']._serialized_end=626
-  _globals['_WELCOME']._serialized_start=628
-  _globals['_WELCOME']._serialized_end=742
-  _globals['_VERIFIEREVENT']._serialized_start=745
-  _globals['_VERIFIEREVENT']._serialized_end=971
-  _globals['_DRAFTEREVENT']._serialized_start=974
-  _globals['_DRAFTEREVENT']._serialized_end=1192
-  _globals['_OPEN']._serialized_start=1195
-  _globals['_OPEN']._serialized_end=1471
-  _globals['_FEATURES']._serialized_start=1473
-  _globals['_FEATURES']._serialized_end=1512
-  _globals['_VERDICT']._serialized_start=1515
-  _globals['_VERDICT']._serialized_end=1648
-  _globals['_PRICES']._serialized_start=1650
-  _globals['_PRICES']._serialized_end=1689
-  _globals['_CLOSE']._serialized_start=1691
-  _globals['_CLOSE']._serialized_end=1714
-  _globals['_READY']._serialized_start=1716
-  _globals['_READY']._serialized_end=1740
-  _globals['_DECLINE']._serialized_start=1742
-  _globals['_DECLINE']._serialized_end=1751
-  _globals['_MATCH']._serialized_start=1753
-  _globals['_MATCH']._serialized_end=1760
-  _globals['_TREE']._serialized_start=1763
-  _globals['_TREE']._serialized_end=1909
-  _globals['_PROPOSAL']._serialized_start=1911
-  _globals['_PROPOSAL']._serialized_end=1990
-  _globals['_SPECULATIONSERVICE']._serialized_start=2055
-  _globals['_SPECULATIONSERVICE']._serialized_end=2157
+  _globals['_HELLO']._serialized_end=592
+  _globals['_KVFORMAT']._serialized_start=594
+  _globals['_KVFORMAT']._serialized_end=644
+  _globals['_FEATURENEEDS']._serialized_start=646
+  _globals['_FEATURENEEDS']._serialized_end=714
+  _globals['_WELCOME']._serialized_start=717
+  _globals['_WELCOME']._serialized_end=867
+  _globals['_VERIFIEREVENT']._serialized_start=870
+  _globals['_VERIFIEREVENT']._serialized_end=1096
+  _globals['_DRAFTEREVENT']._serialized_start=1099
+  _globals['_DRAFTEREVENT']._serialized_end=1317
+  _globals['_OPEN']._serialized_start=1320
+  _globals['_OPEN']._serialized_end=1596
+  _globals['_FEATURES']._serialized_start=1598
+  _globals['_FEATURES']._serialized_end=1637
+  _globals['_VERDICT']._serialized_start=1640
+  _globals['_VERDICT']._serialized_end=1773
+  _globals['_PRICES']._serialized_start=1775
+  _globals['_PRICES']._serialized_end=1814
+  _globals['_CLOSE']._serialized_start=1816
+  _globals['_CLOSE']._serialized_end=1839
+  _globals['_READY']._serialized_start=1841
+  _globals['_READY']._serialized_end=1865
+  _globals['_DECLINE']._serialized_start=1867
+  _globals['_DECLINE']._serialized_end=1876
+  _globals['_MATCH']._serialized_start=1878
+  _globals['_MATCH']._serialized_end=1885
+  _globals['_TREE']._serialized_start=1888
+  _globals['_TREE']._serialized_end=2034
+  _globals['_PROPOSAL']._serialized_start=2036
+  _globals['_PROPOSAL']._serialized_end=2115
+  _globals['_SPECULATIONSERVICE']._serialized_start=2180
+  _globals['_SPECULATIONSERVICE']._serialized_end=2282
 # @@protoc_insertion_point(module_scope)

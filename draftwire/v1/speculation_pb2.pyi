@@ -122,6 +122,7 @@ class Hello(_message.Message):
     HARDWARE_FIELD_NUMBER: _builtins.int
     MODES_FIELD_NUMBER: _builtins.int
     CACHE_TOKENS_FIELD_NUMBER: _builtins.int
+    KV_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """1 for this protocol."""
     tokenizer_fingerprint: _builtins.str
@@ -152,6 +153,12 @@ class Hello(_message.Message):
     def modes(self) -> _containers.RepeatedScalarFieldContainer[Global___Mode.ValueType]:
         """The ways in which it can draft a sequence. None stands for MODE_MODEL alone."""
 
+    @_builtins.property
+    def kv(self) -> Global___KvFormat:
+        """Set by a copy of the target, in place of features. If it equals the welcome's, the verifier
+        sends its own KV as Features, so that the copy need not prefill.
+        """
+
     def __init__(
         self,
         *,
@@ -165,14 +172,43 @@ class Hello(_message.Message):
         hardware: _abc.Iterable[_builtins.str] | None = ...,
         modes: _abc.Iterable[Global___Mode.ValueType] | None = ...,
         cache_tokens: _builtins.int = ...,
+        kv: Global___KvFormat | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["features", b"features"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "kv", b"kv"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "features", b"features", "fixed_budget", b"fixed_budget", "hardware", b"hardware", "max_context", b"max_context", "max_nodes", b"max_nodes", "max_sequences", b"max_sequences", "modes", b"modes", "protocol_version", b"protocol_version", "tokenizer_fingerprint", b"tokenizer_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "features", b"features", "fixed_budget", b"fixed_budget", "hardware", b"hardware", "kv", b"kv", "max_context", b"max_context", "max_nodes", b"max_nodes", "max_sequences", b"max_sequences", "modes", b"modes", "protocol_version", b"protocol_version", "tokenizer_fingerprint", b"tokenizer_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Hello: _TypeAlias = Hello  # noqa: Y015
+
+@_typing.final
+class KvFormat(_message.Message):
+    """Names one model's KV. A row is one position's, as [layers, keys then values, KV heads, head size].
+    Layers that differ in those shapes come in groups, by first appearance.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    ROW_BYTES_FIELD_NUMBER: _builtins.int
+    fingerprint: _builtins.str
+    """The model's, as in GetModelInfoResponse."""
+    row_bytes: _builtins.int
+    """The size of a row in bf16."""
+    def __init__(
+        self,
+        *,
+        fingerprint: _builtins.str = ...,
+        row_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "row_bytes", b"row_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KvFormat: _TypeAlias = KvFormat  # noqa: Y015
 
 @_typing.final
 class FeatureNeeds(_message.Message):
@@ -219,6 +255,7 @@ class Welcome(_message.Message):
     MAX_NODES_FIELD_NUMBER: _builtins.int
     MAX_PROPOSAL_TOKENS_FIELD_NUMBER: _builtins.int
     PREFIX_CACHE_FIELD_NUMBER: _builtins.int
+    KV_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The target's name, for logs."""
     vocab_size: _builtins.int
@@ -229,6 +266,10 @@ class Welcome(_message.Message):
     """The most tokens in one proposal."""
     prefix_cache: _builtins.bool
     """Whether it reuses one request's work for another. If not, a drafter must remember no answer."""
+    @_builtins.property
+    def kv(self) -> Global___KvFormat:
+        """Set if it can send its KV."""
+
     def __init__(
         self,
         *,
@@ -237,10 +278,11 @@ class Welcome(_message.Message):
         max_nodes: _builtins.int = ...,
         max_proposal_tokens: _builtins.int = ...,
         prefix_cache: _builtins.bool = ...,
+        kv: Global___KvFormat | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kv", b"kv"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_nodes", b"max_nodes", "max_proposal_tokens", b"max_proposal_tokens", "model", b"model", "prefix_cache", b"prefix_cache", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv", b"kv", "max_nodes", b"max_nodes", "max_proposal_tokens", b"max_proposal_tokens", "model", b"model", "prefix_cache", b"prefix_cache", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -434,6 +476,9 @@ class Features(_message.Message):
     """The hidden states of committed positions. They follow on from the last ones sent, unless the
     verifier has none for the positions between: it never runs the target for a drafter's sake.
     Before a verdict with a budget, they reach the position before the root.
+
+    A drafter that takes KV gets that instead, from the end of the prefix that it is thought to have
+    cached. It must prefill whatever it lacks before the first position sent.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -443,7 +488,7 @@ class Features(_message.Message):
     start: _builtins.int
     """The first position, from 0."""
     data: _builtins.bytes
-    """Little-endian bf16, [positions, layers in the hello's order, width]."""
+    """Little-endian bf16, [positions, layers in the hello's order, width], or rows of KV."""
     def __init__(
         self,
         *,

@@ -270,6 +270,7 @@ class Lockstep:
             fixed_budget=not planned,
             modes=drafter.modes,
             cache_tokens=drafter.cache_tokens,
+            kv=drafter.kv,
         )
         self.attached.append(Attached(self.loop, drafter, hello, self._encoded))
         return self.attached[-1]

@@ -10,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from drafter_svc.methods.copy import CopyDrafter
 from drafter_svc.methods.model import ModelDrafter
 from drafter_svc.methods.translated import TranslatedDrafter
 from draftwire import Request, Sampling
@@ -29,6 +30,8 @@ SAMPLINGS = [Sampling(temperature=0), Sampling(seed=3, top_p=0.9), Sampling(temp
 class Audited:
     """Checks that every root's final states are those of a fresh prefill of its sequence."""
 
+    tolerance = 0
+
     def __init__(self, name, **options):
         self.runner, self.fresh = (
             ModelRunner(ModelSettings(name, max_context=CONTEXT, prefix_cache=cached, **options))
@@ -47,7 +50,7 @@ class Audited:
                 table.reserve(len(tokens))
                 fresh = self.fresh.states([table.extend(tokens, logit_rows=1)])
                 table.release()
-                assert torch.equal(rows[:1], fresh)
+                torch.testing.assert_close(rows[:1], fresh, atol=self.tolerance, rtol=0)
                 self.checked += 1
         return states
 
@@ -71,6 +74,9 @@ def pair_of(zoo, family, method="model"):
     target = zoo.model(family)
     if method == "self":
         return Audited(target), Audited(target, bits=4)
+    if method == "copy":  # not rounded, so the target's KV is its own but for bf16
+        (draft := Audited(target)).tolerance = 0.1
+        return Audited(target), draft
     draft = zoo.stranger(family) if method == "translated" else zoo.model(family, noise=0.02)
     return Audited(target), Audited(draft)
 
@@ -102,7 +108,9 @@ class History:
         draft.runner.prefill_chunk = rng.choice([3, 16, 64])
         # A translated draft is right only where a few tokens are favoured.
         own, self._bias = target.runner.checkpoint, {}
-        if own.tokenizer_fingerprint == draft.runner.checkpoint.tokenizer_fingerprint:
+        if draft.tolerance:
+            method = CopyDrafter(draft.runner, limits)
+        elif own.tokenizer_fingerprint == draft.runner.checkpoint.tokenizer_fingerprint:
             method = ModelDrafter(draft.runner, limits)
         else:
             method, self._bias = TranslatedDrafter(draft.runner, limits, own), FAVOURED
@@ -148,6 +156,7 @@ class History:
         ("llama", "model", 60),
         *((each, "model", 20 if each == "qwen3_5_text" else 6) for each in SPECIAL_CACHES),
         ("llama", "self", 30),
+        ("llama", "copy", 40),
         ("llama", "translated", 20),
         ("qwen3_5_text", "translated", 6),
     ],

@@ -113,6 +113,7 @@ class DrafterConnection:
     is_in_process: bool = False  # so its events are not encoded
     states: dict[int, DraftState] = field(default_factory=dict)  # by the id that it knows them by
     opened: int = 0
+    row_bytes: int = 0  # of each position in its Features; 0 if it gets none
     crowding: int = 0  # its sequences of other verifiers
     # On trial, it is asked for trees that are neither awaited nor used, until one comes in time.
     on_trial: bool = False
@@ -144,7 +145,9 @@ class DrafterConnection:
         """Where the target shares no work among requests, a random salt keeps the draft from it."""
         sequence_id, self.opened = self.opened, self.opened + 1
         unread = self.prefills[mode].unread(sequence)
-        self.states[sequence_id] = DraftState(sequence, mode, sequence.usage.steps, unread)
+        self.states[sequence_id] = state = DraftState(sequence, mode, sequence.usage.steps, unread)
+        if not self.hello.features:  # a copy can make the KV that it turns out to lack
+            state.features_end = len(sequence.tokens) - unread
         return Open(
             sequence_id,
             tuple(sequence.tokens),
@@ -250,7 +253,7 @@ class DrafterConnection:
         """Moves the state on to the next step. Returns the node budget to send, and its prices."""
         state.step, state.asked_at, state.unsent = state.step + 1, now, None
         state.keys += state.sequence.table.keys[len(state.keys) :]
-        if state.stage is Stage.PREFILLING or (self.hello.features and state.lacks_features):
+        if state.stage is Stage.PREFILLING or (self.row_bytes and state.lacks_features):
             return 0, None
         if state.stage is Stage.READY:
             self.prefills[state.mode].note_read(state.keys)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import grpc
 
 from draftwire.errors import ProtocolError
-from draftwire.protocol.speculation import DrafterEvent, Mode, VerifierEvent
+from draftwire.protocol.speculation import DrafterEvent, Mode, VerifierEvent, fed_row_bytes
 from draftwire.serving.hardware import are_apart
 from verifier_svc.engine.scheduler import Load
 from verifier_svc.engine.sequence import Sequence, Verdict
@@ -62,10 +62,10 @@ class DrafterPool:
 
     def attach(self, connection: DrafterConnection) -> None:
         """After a timeout, newcomers start on trial: one that is still slow stalls nothing more."""
-        connection.on_trial = self._has_timed_out
+        connection.on_trial, hello = self._has_timed_out, connection.hello
+        connection.row_bytes = fed_row_bytes(hello.features, hello.kv, self._target.kv_format)
         self.connections[connection] = {
-            mode: Planner(self._costs, may_back_off=not connection.hello.fixed_budget)
-            for mode in connection.hello.modes
+            mode: Planner(self._costs, may_back_off=not hello.fixed_budget) for mode in hello.modes
         }
         needs = [each.hello.features for each in self.connections if each.hello.features]
         self._features.keep(layer for each in needs for layer in each.layers)

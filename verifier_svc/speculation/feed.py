@@ -1,14 +1,16 @@
-"""Sends drafters the hidden states of committed tokens. Those of rejected nodes never leave."""
+"""Sends drafters the hidden states or KV of committed tokens. Rejected nodes' never leave."""
 
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from draftwire.cache.span import Run
-from draftwire.protocol.speculation import Features, VerifierEvent
+from draftwire.protocol.speculation import Features, Hello, VerifierEvent
 from verifier_svc.speculation.connection import DrafterConnection, DraftState, Stage
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from verifier_svc.engine.engine import Engine
 
 CHUNK_BYTES = 1 << 20  # well below gRPC's default limit of 4 MiB a message
@@ -50,26 +52,33 @@ class FeatureFeed:
 
     def _pace(self, connection: DrafterConnection) -> int:
         """Rows of prompts for each step, so that cached ones neither stall it nor pile up."""
-        needs = connection.hello.features
-        return max(self._target.prefill_chunk, PACE_BYTES // needs.row_bytes) if needs else 0
+        size = connection.row_bytes
+        return max(self._target.prefill_chunk, PACE_BYTES // size) if size else 0
 
     def _features(
         self, connection: DrafterConnection, behind: dict[int, DraftState], most_rows: int
     ) -> list[Features]:
-        if not (behind and (needs := connection.hello.features)):
+        if not behind:
             return []
-        runs = self._store.after_gaps([*map(_unsent, behind.values())], needs.layers)
-        runs = [*_paced(runs, most_rows)]
+        runs, rows = self._read(connection.hello, [*map(_unsent, behind.values())], most_rows)
         for state, (_, slots) in zip(behind.values(), runs, strict=True):
             state.features_end = slots.stop
-        rows = self._store.read(runs, needs.layers)
         sent = {id_: slots for id_, (_, slots) in zip(behind, runs, strict=True) if slots}
         if connection.is_in_process:
             parts = zip(
                 sent.items(), rows.split_with_sizes([*map(len, sent.values())]), strict=True
             )
             return [Features(id_, slots.start, own) for (id_, slots), own in parts]
-        return [*_chunks(sent, self._store.download(rows), needs.row_bytes)]
+        return [*_chunks(sent, self._store.download(rows), connection.row_bytes)]
+
+    def _read(self, hello: Hello, runs: list[Run], most_rows: int) -> tuple[list[Run], "Tensor"]:
+        """The parts of these runs that go now, and their rows."""
+        if needs := hello.features:
+            runs = [*_paced(self._store.after_gaps(runs, needs.layers), most_rows)]
+            return runs, self._store.read(runs, needs.layers)
+        kv, runs = self._target.executor.kv_rows, [*_paced(runs, most_rows)]
+        assert kv, "the target has a format"
+        return runs, kv.read(runs)
 
 
 def messages(events: list[VerifierEvent]) -> Iterator[list[VerifierEvent]]:
@@ -88,7 +97,7 @@ def messages(events: list[VerifierEvent]) -> Iterator[list[VerifierEvent]]:
 
 
 def _behind(connection: DrafterConnection) -> dict[int, DraftState]:
-    states = connection.states.items() if connection.hello.features else ()
+    states = connection.states.items() if connection.row_bytes else ()
     return {sequence_id: state for sequence_id, state in states if state.lacks_features}
 
 

@@ -40,6 +40,7 @@ def welcome_of(target: "ModelRunner") -> Welcome:
         MAX_NODES,
         MAX_PROPOSAL_TOKENS,
         target.pool.caching,
+        target.kv_format,
     )
 
 

@@ -13,14 +13,13 @@ from torch import Tensor
 
 from draftwire.backends.base import Angles, Batch, DeltaWeights, Executor, Forward, Hidden
 from draftwire.backends.cpu import native
+from draftwire.backends.cpu.kv_rows import CpuKvRows, Floats
 from draftwire.backends.cpu.layers import as_rows
 from draftwire.backends.cpu.layout import Layout
 from draftwire.cache.kv import Attention, Recurrence
 from draftwire.cache.pages import Move
 from draftwire.cache.plan import CachePlan, Group, Sizes
 from draftwire.cache.span import PAGE_SIZE, Span
-
-Floats = NDArray[np.float32]
 
 
 class Pages(NamedTuple):
@@ -112,6 +111,8 @@ class CpuExecutor(Executor):
             AttentionLayer(each, pages, plan.group_of(each).is_windowed)
             for each, pages in zip(plan.attention, own, strict=True)
         ]
+        if not (plan.window or plan.recurrence or any(each.kv.latent for each in self.caches)):
+            self.kv_rows = CpuKvRows(self.caches.values())
         self.recurrent: list[RecurrentLayer] = []
         self.slots: Floats | None = None
         if shape := plan.recurrence:

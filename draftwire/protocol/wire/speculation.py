@@ -16,6 +16,7 @@ from draftwire.protocol.speculation import (
     FeatureNeeds,
     Features,
     Hello,
+    KvFormat,
     Match,
     Mode,
     Open,
@@ -59,11 +60,18 @@ def decode_hello(message: pb.SpeculateRequest) -> Hello:
         tuple(hello.hardware),
         tuple(each for each in Mode if pb.Mode.ValueType(each) in hello.modes) or (Mode.MODEL,),
         hello.cache_tokens,
+        _decode_kv(hello),
+    )
+
+
+def _decode_kv(message: pb.Hello | pb.Welcome) -> KvFormat | None:
+    return (
+        KvFormat(message.kv.fingerprint, message.kv.row_bytes) if message.HasField("kv") else None
     )
 
 
 def encode_welcome(welcome: Welcome) -> bytes:
-    return pb.SpeculateResponse(welcome=pb.Welcome(**vars(welcome))).SerializeToString()
+    return pb.SpeculateResponse(welcome=pb.Welcome(**asdict(welcome))).SerializeToString()
 
 
 def decode_welcome(message: pb.SpeculateResponse) -> Welcome:
@@ -76,6 +84,7 @@ def decode_welcome(message: pb.SpeculateResponse) -> Welcome:
         welcome.max_nodes,
         welcome.max_proposal_tokens,
         welcome.prefix_cache,
+        _decode_kv(welcome),
     )
 
 
