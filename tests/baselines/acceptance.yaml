@@ -258,7 +258,7 @@ tests/baselines/test_acceptance.py::test_acceptance_length[model-rounded-chain-g
   hardware: AMD EPYC, with the avx2 and baseline builds
   precision: weights as stored, unless the case rounds its draft, with fp32 arithmetic
 tests/baselines/test_acceptance.py::test_acceptance_length[self-chain-greedy]:
-  reference: 3.429
+  reference: 3.395
   runs: 2
   spread: 0.0
   hardware: AMD EPYC, with the avx2 and baseline builds
@@ -282,8 +282,8 @@ tests/baselines/test_acceptance.py::test_acceptance_length[model-rounded-tree-se
   hardware: AMD EPYC, with the avx2 and baseline builds
   precision: weights as stored, unless the case rounds its draft, with fp32 arithmetic
 tests/baselines/test_acceptance.py::test_acceptance_length[self-tree-seeded]:
-  reference: 3.788
+  reference: 3.747
   runs: 2
-  spread: 0.242
+  spread: 0.073
   hardware: AMD EPYC, with the avx2 and baseline builds
   precision: weights as stored, unless the case rounds its draft, with fp32 arithmetic

@@ -33,6 +33,13 @@ SAMPLINGS = {"greedy": Sampling(temperature=0), "sampled": Sampling(temperature=
 SEEDED = Sampling(temperature=0.7, seed=0)
 NOTICE = "The ferry leaves the north pier at nine, and the ferry returns to the north pier at five."
 QUESTIONS = ["Why do leaves fall in autumn?", "Write a Python function that sums a list."]
+# A copy's answers take so few steps that, with only those, one step would be 7% of its figure.
+MORE_QUESTIONS = [
+    "How does a fridge work?",
+    "Describe Lisbon.",
+    "Plan a picnic.",
+    "What is a prime?",
+]
 EDITS = [
     f"Repeat this notice word for word: {NOTICE}",
     "Add type hints to this code:\ndef area(width, height):\n    return width * height",
@@ -78,7 +85,8 @@ class Bench:
             prompts = self._chats(LARGER, EDITS if options["with_lookup"] else QUESTIONS)
             return LARGER, {"draft": SMALL, **options}, prompts
         if method == "self":
-            return LARGER, {"draft": LARGER, "method": Method.SELF}, self._chats(LARGER, QUESTIONS)
+            prompts = self._chats(LARGER, QUESTIONS + MORE_QUESTIONS)
+            return LARGER, {"draft": LARGER, "method": Method.SELF}, prompts
         if method == "translated":
             return (
                 SMALL,
