@@ -20,17 +20,13 @@ from draftwire.sampling.tree import MAX_NODES, ROOT
 
 
 def check(event: VerifierEvent, known: Sequence | None, drafter: Drafter, target: Welcome) -> None:
-    """`known` is the sequence that has the event's id."""
+    """`known` is the sequence that has the event's id. It notes how far its features have come."""
     match event:
         case Open():
             _require(not known, "a sequence was opened twice")
             _check_open(event, drafter, target)
-        case Features(_, start, data) if known:
-            size = fed_row_bytes(drafter.features, drafter.kv, target.kv)
-            is_wanted = size and known.mode is Mode.MODEL
-            _require(is_wanted and start >= 0, "features were not asked for, or start before 0")
-            if isinstance(data, bytes):
-                _require(data and not len(data) % size, "features are not whole rows")
+        case Features() if known:
+            _check_features(event, known, fed_row_bytes(drafter.features, drafter.kv, target.kv))
         case Verdict() if known:
             _check_verdict(event, known)
         case Close() if known:
@@ -45,6 +41,18 @@ def _check_open(event: Open, drafter: Drafter, target: Welcome) -> None:
     for tokens in (event.tokens, event.prediction, rules.sampling.logit_bias):
         _require_tokens(tokens, target)
     _require(min(rules.end_tokens, default=0) >= 0, "an end token is negative")
+
+
+def _check_features(event: Features, sequence: Sequence, row_bytes: int) -> None:
+    """They may be a step ahead of the verdicts, and never repeat, which bounds their memory."""
+    _require(row_bytes and sequence.mode is Mode.MODEL, "features were not asked for")
+    rows, rest = len(event.data), 0
+    if isinstance(event.data, bytes):
+        rows, rest = divmod(rows, row_bytes)
+    _require(rows and not rest, "features are not whole rows")
+    last_start = len(sequence.tokens) + MAX_NODES - rows
+    _require(sequence.features_end <= event.start <= last_start, "features are out of place")
+    sequence.features_end = event.start + rows
 
 
 def _check_verdict(verdict: Verdict, sequence: Sequence) -> None:

@@ -35,8 +35,10 @@ class CopyDrafter(ModelDrafter):
         self._backlogs[sequence].append((start, data.view(-1, self.kv.row_bytes // 2)))
 
     def can_prefill(self, sequence: Sequence) -> bool:
-        has_work = bool(self._backlogs[sequence]) or self._is_near(sequence)
-        return has_work or not self._is_fed(sequence)
+        if not self._is_fed(sequence):
+            return True
+        self.table(sequence).reuse(sequence.tokens)
+        return bool(self._backlogs[sequence]) or self._is_near(sequence)
 
     def prefill(self, sequences: list[Sequence]) -> list[Sequence]:
         for sequence in sequences:
@@ -54,11 +56,13 @@ class CopyDrafter(ModelDrafter):
         del self._backlogs[sequence]
 
     def _rows_to_prefill(self, sequence: Sequence) -> int:
-        """Of a sequence that is fed, only those before the KV that has come."""
+        """If it is fed, only those before the KV that has come, and none if it is near."""
         rows, backlog = super()._rows_to_prefill(sequence), self._backlogs[sequence]
         if not self._is_fed(sequence):
             return rows
-        return max(0, min(rows, backlog[0][0] - self.table(sequence).length)) if backlog else 0
+        if not backlog or self._is_near(sequence):
+            return 0
+        return max(0, min(rows, backlog[0][0] - self.table(sequence).length))
 
     def _is_fed(self, sequence: Sequence) -> bool:
         return bool(self.kv) and self.kv == sequence.target.kv
@@ -69,12 +73,12 @@ class CopyDrafter(ModelDrafter):
 
     def _store(self, sequence: Sequence) -> None:
         """Writes the KV that follows on from its own, up to the root. Its slots are reserved."""
-        table, backlog, root = (
-            self.table(sequence),
-            self._backlogs[sequence],
-            len(sequence.tokens) - 1,
-        )
-        while backlog and not table.nodes and backlog[0][0] <= min(table.length, root - 1):
+        table, backlog = self.table(sequence), self._backlogs[sequence]
+        if table.nodes or not self._is_fed(sequence):
+            return
+        table.reuse(sequence.tokens)  # what came for another sequence may have been stored since
+        root = len(sequence.tokens) - 1
+        while backlog and backlog[0][0] <= min(table.length, root - 1):
             start, rows = backlog.popleft()
             if (end := start + len(rows)) > root:
                 backlog.appendleft((root, rows[root - start :]))

@@ -43,6 +43,7 @@ class Sequence:
     phase: Phase = Phase.PREFILLING
     tree: Tree = field(default_factory=Tree)  # the last one sent, until its verdict
     candidates: dict[Path, Candidates] = field(default_factory=dict)  # of the expanded nodes
+    features_end: int = 0  # the position after the last that has come
     prefill_seconds: float = 0.0  # its share of the passes that it was in
     traceparent: str = ""  # of its request
     work: Work | None = None  # what made `tree`, or its prefill so far

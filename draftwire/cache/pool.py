@@ -17,7 +17,8 @@ class WindowPools(NamedTuple):
 class PagePool:
     """A page is held by one or more tables, or idle (held by none, but cached), or free.
 
-    A key names all the tokens up to the end of a page. A cached page's KV never changes.
+    A key names all the tokens up to the end of a page. A cached page's KV never changes, except
+    that a copy of the target may replace its own with the target's.
     """
 
     def __init__(

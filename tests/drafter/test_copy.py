@@ -96,6 +96,27 @@ def test_a_prefix_is_sent_once_and_the_copy_makes_it_again_if_it_must(zoo, sent,
     assert answer.usage.acceptance_length > 2
 
 
+def test_a_cached_prompt_gets_a_tree_as_soon_as_any(zoo):
+    pair, _, _ = pair_of(zoo.target)
+    pair.run(greedy(PROMPT, 10))
+    answer = pair.submit(greedy((*PROMPT, 1), 30))
+    while len(answer.steps) < 2:
+        pair.step()
+    assert answer.usage.drafted_steps == 1
+
+
+def test_the_samples_of_a_prompt_get_its_kv_once(zoo, monkeypatch):
+    monkeypatch.setattr(feed, "PACE_BYTES", 1)
+    pair, drafter, passes = pair_of(zoo.target, prefill_chunk=48)
+    sizes, take = [], drafter.take_features
+    drafter.take_features = lambda *e: sizes.append(len(e[2]) // drafter.kv.row_bytes) or take(*e)
+    answers = pair.submit_samples(Request(PROMPT * 3, max_tokens=20, samples=4))
+    pair.run()
+    assert 3 * len(PROMPT) < sum(sizes) < 3 * len(PROMPT) + 4 * (16 + 20)
+    assert rows_in(passes) == sum(each.usage.draft_tokens for each in answers)
+    assert all(each.usage.steps - each.usage.drafted_steps <= 3 for each in answers)
+
+
 def test_a_copy_that_joins_late_gets_the_whole_sequence(zoo, sent):
     pair = Lockstep(zoo.target)
     answer = pair.submit(greedy(PROMPT, 40))
@@ -118,10 +139,21 @@ def test_it_prefills_for_itself_where_no_kv_can_come(zoo, sent, case):
     assert answer.tokens == stock_greedy(target, PROMPT, 30)
 
 
-@pytest.mark.parametrize(("draft", "fault"), [("target", "whole rows"), ("draft", "not asked for")])
-def test_kv_that_cannot_be_its_own_is_refused(zoo, draft, fault):
+@pytest.mark.parametrize(
+    ("draft", "starts", "rows", "fault"),
+    [
+        ("target", [0], 1.5, "whole rows"),
+        ("target", [0, 0], 1, "out of place"),
+        ("target", [2**31], 1, "out of place"),
+        ("target", [0], 1000, "out of place"),
+        ("draft", [0], 1, "not asked for"),
+    ],
+    ids=["cut", "repeated", "far-ahead", "too-many", "of-other-weights"],
+)
+def test_kv_that_cannot_be_its_own_is_refused(zoo, draft, starts, rows, fault):
     pair, drafter, _ = pair_of(zoo.target, getattr(zoo, draft))
     pair.submit(greedy(PROMPT, 30))
     pair.step()
+    data = bytes(int(rows * drafter.kv.row_bytes))
     with pytest.raises(ProtocolError, match=fault):
-        pair.attached[0].session.receive([Features(0, 0, bytes(drafter.kv.row_bytes + 2))])
+        pair.attached[0].session.receive([Features(0, each, data) for each in starts])

@@ -145,9 +145,7 @@ class DrafterConnection:
         """Where the target shares no work among requests, a random salt keeps the draft from it."""
         sequence_id, self.opened = self.opened, self.opened + 1
         unread = self.prefills[mode].unread(sequence)
-        self.states[sequence_id] = state = DraftState(sequence, mode, sequence.usage.steps, unread)
-        if not self.hello.features:  # a copy can make the KV that it turns out to lack
-            state.features_end = len(sequence.tokens) - unread
+        self.states[sequence_id] = DraftState(sequence, mode, sequence.usage.steps, unread)
         return Open(
             sequence_id,
             tuple(sequence.tokens),

@@ -1,12 +1,13 @@
 """Sends drafters the hidden states or KV of committed tokens. Rejected nodes' never leave."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from draftwire.cache.span import Run
-from draftwire.protocol.speculation import Features, Hello, VerifierEvent
+from draftwire.cache.span import PAGE_SIZE, Run
+from draftwire.protocol.speculation import Features, Mode, VerifierEvent
 from verifier_svc.speculation.connection import DrafterConnection, DraftState, Stage
+from verifier_svc.speculation.prefills import Prefills
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -60,7 +61,7 @@ class FeatureFeed:
     ) -> list[Features]:
         if not behind:
             return []
-        runs, rows = self._read(connection.hello, [*map(_unsent, behind.values())], most_rows)
+        runs, rows = self._read(connection, behind.values(), most_rows)
         for state, (_, slots) in zip(behind.values(), runs, strict=True):
             state.features_end = slots.stop
         sent = {id_: slots for id_, (_, slots) in zip(behind, runs, strict=True) if slots}
@@ -71,12 +72,16 @@ class FeatureFeed:
             return [Features(id_, slots.start, own) for (id_, slots), own in parts]
         return [*_chunks(sent, self._store.download(rows), connection.row_bytes)]
 
-    def _read(self, hello: Hello, runs: list[Run], most_rows: int) -> tuple[list[Run], "Tensor"]:
-        """The parts of these runs that go now, and their rows."""
-        if needs := hello.features:
-            runs = [*_paced(self._store.after_gaps(runs, needs.layers), most_rows)]
+    def _read(
+        self, connection: DrafterConnection, states: Iterable[DraftState], most_rows: int
+    ) -> tuple[list[Run], "Tensor"]:
+        """The run of each that goes now, and their rows."""
+        if needs := connection.hello.features:
+            runs = self._store.after_gaps([*map(_unsent, states)], needs.layers)
+            runs = [*_paced(runs, most_rows)]
             return runs, self._store.read(runs, needs.layers)
-        kv, runs = self._target.executor.kv_rows, [*_paced(runs, most_rows)]
+        kv = self._target.executor.kv_rows
+        runs = [*_uncached(states, connection.prefills[Mode.MODEL], most_rows)]
         assert kv, "the target has a format"
         return runs, kv.read(runs)
 
@@ -108,6 +113,18 @@ def _unsent(state: DraftState) -> Run:
 
 def _paced(runs: list[Run], rows: int) -> Iterator[Run]:
     for pages, slots in runs:
+        yield pages, slots[:rows]
+        rows = max(0, rows - len(slots))
+
+
+def _uncached(states: Iterable[DraftState], mirror: Prefills, rows: int) -> Iterator[Run]:
+    """As `_paced`, but a page goes once for all that share it. A copy remakes any that it loses."""
+    for state in states:
+        sequence, (pages, slots) = state.sequence, _unsent(state)
+        if state.stage in (Stage.PREFILLING, Stage.READY):
+            cached = len(sequence.tokens) - mirror.unread(sequence)
+            slots = range(max(slots.start, cached), slots.stop)[:rows]
+            mirror.note_read(sequence.table.keys[: slots.stop // PAGE_SIZE])
         yield pages, slots[:rows]
         rows = max(0, rows - len(slots))
 
