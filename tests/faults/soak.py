@@ -39,6 +39,7 @@ FAULTS = (
     "stop a verifier",
 )
 CONTEXT, SALTS = 1024, 4
+FILLING_WAVES = 8  # of 16 prompts, for two drafters that hold 48 each
 SIZES = ("--max-context", CONTEXT, "--max-batch", 48)
 
 
@@ -128,6 +129,7 @@ class Soak:
             cases = [random_case(self._random, index) for index in range(128)]
             cases = await asyncio.gather(*(self._with_answer(client, *each) for each in cases))
             # The caches take their memory as they fill, which is no leak.
+            await self._fill_drafters(client)
             for salt in map(str, range(SALTS)):
                 await asyncio.gather(*(self._ask(client, *each[:2], salt) for each in cases))
             self.counts.clear()
@@ -155,6 +157,13 @@ class Soak:
             text = answers[0].text
             request = replace(request, prediction=f"{text[:-3]}z{text[-2:]}")
         return request, answers, kind, weight
+
+    async def _fill_drafters(self, client):
+        """The cases' long prompts end too soon for a drafter to read much of them."""
+        for wave in range(FILLING_WAVES):
+            long = Request([1] * (CONTEXT - 32), max_tokens=12, ignore_eos=True)
+            salts = (f"{wave}.{each}" for each in range(16))
+            await asyncio.gather(*(client.generate(replace(long, cache_salt=e)) for e in salts))
 
     async def _keep_asking(self, client, cases):
         weights = [weight for *_, weight in cases]

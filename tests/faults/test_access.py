@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import shutil
 import ssl
 import subprocess
@@ -107,7 +108,8 @@ async def test_only_the_token_admits_a_drafter(zoo, caplog):
             stranger = running_drafter_with(replace(settings, token=token))
             with pytest.raises(StartupError, match="draft token is missing or wrong"):
                 await AsyncExitStack().enter_async_context(stranger)
-        assert caplog.text.count("refused drafter") == 2
+        # A refusal that crosses the hello can reach a drafter as a break, and it then asks again.
+        assert len(set(re.findall(r"refused drafter (\S+)", caplog.text))) == 2
         async with (
             running_drafter_with(replace(settings, token=TOKEN)),
             AsyncClient(ports["--port"], api_key=KEY.text) as client,

@@ -8,7 +8,9 @@ import ctypes
 import subprocess
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -82,6 +84,30 @@ def install() -> None:
     vars(driver)["processors"] = lambda _: HostGpu.processors
     for op in (ops.likeliest, ops.verify, ops.move_kv):
         torch.library.impl(f"draftwire::{op.__name__}", "cpu", op)
+    _spare_the_interpreter()
+
+
+def _spare_the_interpreter() -> None:
+    """Halves its time, by leaving out work that changes nothing.
+
+    It computes a test for overflow after each integer operation, and discards it unless it is
+    debugging. And each call within a kernel patches the whole language again.
+    """
+    interpreter: Any = import_module("triton.runtime.interpreter")
+    builder, patched = interpreter.interpreter_builder, set[str]()
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+    patch, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+
+    def patch_once(function: Any) -> Any:
+        is_new = function.__module__ not in patched
+        patched.add(function.__module__)
+        return patch(function) if is_new else None
+
+    def launch_afresh(*arguments: Any, **options: Any) -> None:
+        patched.clear()  # the last launch has undone its patches
+        launch(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
 def start(launch: driver.Launch) -> None:
