@@ -167,6 +167,7 @@ def play(name, ways, rounds, pages=(6, 8, 12, 40)):
     return seen
 
 
+@pytest.mark.timeout(1200)  # it takes over half of the usual limit
 def test_no_method_changes_a_token_text_logprob_or_finish_reason(zoo, monkeypatch):
     simulate_a_large_target(monkeypatch, row=0.01)
     name, ways = drafts.family(zoo, chat=CHAT)
